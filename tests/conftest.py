@@ -1,6 +1,6 @@
 import pytest
 
-from backends import all_backends
+from support.front_ends import all_backends
 
 BACKENDS = all_backends()
 

@@ -1,0 +1,268 @@
+"""The checks of test_cupy_host.py. Each needs a process of its own: ``cupy_scenarios.py NAME [NUMBER ...]``."""
+
+import concurrent.futures
+import contextlib
+import os
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cupy_rnnt
+from cupy_rnnt._cuda import driver
+from support import cupy_double
+from support.cupy_double import on_device
+
+KERNELS = ["prepare", "score", "sweep", "finish", "gradient"]
+TOLERANCES = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2e-5, "float64": 1e-12}
+
+
+@contextlib.contextmanager
+def machine(capabilities=((9, 0), (8, 0))):
+    double = cupy_double.install(capabilities)
+    cupy = driver.cupy()
+    assert cupy.__version__.startswith(os.environ["EXPECTED_CUPY"]), cupy.__file__
+    yield cupy, double
+    assert not double.failures
+
+
+def make_batch(dtype="float32", batch=3, frames=6, labels=3, classes=13):
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal((batch, frames, labels + 1, classes), np.float32)
+    lengths = frames - np.arange(batch), np.maximum(labels - np.arange(batch, dtype=np.int16), 0)
+    return [logits.astype(dtype), rng.integers(1, classes, (batch, labels), np.int32), *lengths]
+
+
+def step(arrays, **options):
+    return cupy_rnnt.rnnt_loss_and_grad(*arrays, **{"blank": 0, "reduction": "none"} | options)
+
+
+def to_host(array):
+    return array if isinstance(array, np.ndarray) else array.view("uint8").get().view(array.dtype)
+
+
+def assert_right(results, batch, **options):
+    true_loss, true_grad = step([batch[0].astype(np.float64), *batch[1:]], **options)
+    loss, grad = map(to_host, results)
+    assert (grad.dtype, grad.shape) == (batch[0].dtype, batch[0].shape)
+    np.testing.assert_allclose(loss, true_loss, rtol=1e-6)
+    error = np.linalg.norm(grad.astype(np.float64) - true_grad) / np.linalg.norm(true_grad)
+    assert error < TOLERANCES[grad.dtype.name]
+
+
+def cupy_arrays():
+    with machine() as (cupy, double):
+        for dtype in ("float16", "float32", "float64"):
+            batch = make_batch(dtype)
+            logits, *transcripts = map(cupy.asarray, batch)
+            double.mallocs.clear()
+            results = step([logits, *transcripts])
+            assert all(isinstance(result, cupy.ndarray) for result in results)
+            assert double.mallocs.count(logits.nbytes) == 1
+            assert_right(results, batch)
+            assert_right(step([logits, *(array.tolist() for array in batch[1:])]), batch)
+            assert_right(step([logits, *batch[1:]], grad_output=[1, 0, 3]), batch, grad_output=[1, 0, 3])
+            double.mallocs.clear()
+            results = step([logits, *transcripts], out=logits)
+            assert results[1] is logits
+            assert logits.nbytes not in double.mallocs
+            assert_right(results, batch)
+
+        batch = make_batch()
+        arrays = list(map(cupy.asarray, batch))
+        best, true = cupy_rnnt.rnnt_align(*arrays, blank=0), cupy_rnnt.rnnt_align(*batch, blank=0)
+        np.testing.assert_array_equal(best.frames.get(), true.frames)
+        occupancy = cupy_rnnt.rnnt_occupancy(*arrays, blank=0).get()
+        np.testing.assert_allclose(occupancy, cupy_rnnt.rnnt_occupancy(*batch, blank=0), atol=1e-5)
+        single = make_batch(batch=1)  # CuPy would pass a NumPy array of one element by value.
+        assert_right(step([cupy.asarray(single[0]), *single[1:]]), single)
+        double.launches.clear()
+        loss, grad = step([cupy.empty((0, *array.shape[1:]), array.dtype) for array in batch], reduction="mean")
+        assert (loss.get(), grad.size) == (0, 0)
+        assert [launch.name for launch in double.launches] == ["finish"]  # An empty grid would run one block.
+
+
+def as_tensor(array):
+    import torch
+
+    return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+
+
+def dlpack_arrays():
+    with machine() as (cupy, _):
+        for dtype in (np.float16, ml_dtypes.bfloat16, np.float32):
+            batch = make_batch(dtype)
+            logits = batch[0].copy()
+            foreign = [on_device(as_tensor(logits)), *map(on_device, batch[1:])]
+            results = step(foreign)
+            assert all(isinstance(result, cupy.ndarray) for result in results)
+            assert_right(results, batch)
+            loss, grad = step(foreign, out=foreign[0])
+            assert grad.data.ptr == logits.ctypes.data
+            assert_right((loss, logits), batch)
+
+
+def streams():
+    with machine() as (cupy, double):
+        batch = make_batch()
+        for stream in (cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream.null):
+            foreign = list(map(on_device, batch))
+            double.launches.clear()
+            with stream:
+                assert_right(step(foreign), batch)
+            assert [(launch.name, launch.stream) for launch in double.launches] == [(k, stream.ptr) for k in KERNELS]
+            # DLPack calls the default stream 1.
+            assert all(set(array.streams) == {stream.ptr or 1} for array in foreign)
+
+
+def only_the_check_synchronises():
+    with machine() as (cupy, double):
+        logits, *transcripts = map(cupy.asarray, make_batch())
+        band, frames = cupy.asarray(make_batch()[0][:, :, :2].copy()), cupy.asarray(make_batch()[0][:, :, 0].copy())
+        starts, upstream = cupy.asarray(np.tile(np.arange(6) // 2, (3, 1))), cupy.asarray(np.float32([1, 2, 3]))
+        for check in (False, True):
+            double.synchronisations.clear()
+            step([logits, *transcripts], check=check, reduction="token_mean")
+            step([band, *transcripts], check=check, band_starts=starts, grad_output=upstream)
+            cupy_rnnt.ctc_loss_and_grad(frames, *transcripts, blank=0, reduction="mean", check=check)
+            assert bool(double.synchronisations) == check
+
+
+def two_devices():
+    with machine() as (cupy, double):
+        batch = make_batch()
+        arrays = []
+        for gpu in (0, 1):
+            with cupy.cuda.Device(gpu):
+                arrays.append(list(map(cupy.asarray, batch)))
+        foreign = [on_device(array, 1) for array in batch]
+        for gpu, given in ((1, arrays[1]), (0, arrays[0]), (1, foreign), (1, [arrays[1][0], *batch[1:]])):
+            double.launches.clear()
+            results = step(given)
+            assert cupy.cuda.Device().id == 0
+            assert {launch.device for launch in double.launches} == {result.device.id for result in results} == {gpu}
+            with cupy.cuda.Device(gpu):
+                assert_right(results, batch)
+        for stranger in (arrays[1][1], foreign[1]):
+            with pytest.raises(ValueError, match="targets is on GPU 1, but the logits are on GPU 0"):
+                step([arrays[0][0], stranger, *arrays[0][2:]])
+        with pytest.raises(ValueError, match="targets is on GPU 1, but the logits are on the CPU"):
+            step([batch[0], *arrays[1][1:]])
+
+
+def compiles(kernels_per_architecture):
+    with machine(((9, 0), (8, 0), (9, 0))) as (_, double):
+        batch = make_batch()
+        for gpu in range(3):
+            loss, grad = step([on_device(array, gpu) for array in batch])
+            with loss.device:
+                assert_right((loss, grad), batch)
+        expected = ["sm_90"] * kernels_per_architecture + ["sm_80"] * kernels_per_architecture
+        assert [compiled.architecture for compiled in double.compiles] == expected
+        assert len(set(double.loads)) == len(double.loads) == 3 * len(KERNELS)
+
+        for sizes in ((1, 1, 0, 2), (2, 70, 40, 5), (4, 4, 9, 1025)):
+            batch = make_batch("float32", *sizes)
+            options = {"fastemit_lambda": 0.1, "delay_penalty": 0.01, "clamp": 0.5, "zero_infinity": True}
+            assert_right(step([on_device(batch[0]), *batch[1:]], **options), batch, **options)
+        assert (len(double.compiles), len(double.loads)) == (len(expected), 3 * len(KERNELS))
+
+
+def tensors():
+    """The whole path of a CUDA tensor, but for ``torch.cuda`` itself and for where the memory really is."""
+    with machine() as (cupy, double):
+        import torch
+
+        from cupy_rnnt.torch import _tensors, rnnt_loss
+
+        class TensorsInHostMemory(_tensors.DeviceTensors):
+            def __init__(self, device):
+                super().__init__(device)
+                self.device = torch.device("cpu")
+
+            def flag(self):
+                return None
+
+        backend_for, to_dlpack = _tensors.backend_for, _tensors.to_dlpack
+        on_gpu, stream = SimpleNamespace(is_cuda=True, device=torch.device("cuda:1")), SimpleNamespace()
+        with (
+            mock.patch.object(_tensors, "DeviceTensors", TensorsInHostMemory),
+            mock.patch.object(_tensors, "backend_for", lambda _: backend_for(on_gpu)),
+            mock.patch.object(_tensors, "to_dlpack", lambda tensor: cupy_double.relabel(to_dlpack(tensor), 1)),
+            mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
+            mock.patch.object(torch.cuda, "current_device", lambda: 0),
+            mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: stream.cuda_stream, create=True),
+            cupy.cuda.Stream(),
+            concurrent.futures.ThreadPoolExecutor(1) as other_thread,
+        ):
+            for dtype in (ml_dtypes.bfloat16, np.float32):
+                batch = make_batch(dtype)
+                logits, targets, *lengths = map(as_tensor, batch)
+                double.launches.clear()
+                stream.cuda_stream = 0x7F00_0000_1230
+                loss = rnnt_loss(logits.requires_grad_(), targets.T.contiguous().T, *lengths, blank=0, reduction="none")
+                stream.cuda_stream = 0
+                other_thread.submit(loss.sum().backward).result()
+                assert_right((loss.detach().numpy(), logits.grad.view(torch.uint8).numpy().view(dtype)), batch)
+                assert [launch.stream for launch in double.launches] == [0x7F00_0000_1230] * (len(KERNELS) - 1) + [0]
+                assert {launch.device for launch in double.launches} == {1}
+        assert not double.mallocs
+        assert cupy.cuda.Device().id == 0
+
+
+def assert_refused(*fragments):
+    with pytest.raises(RuntimeError) as caught:
+        step(map(on_device, make_batch()))
+    assert all(fragment in str(caught.value) for fragment in fragments), str(caught.value)
+
+
+def failed_launch():
+    with machine() as (_, double):
+        double.fail_next_launch(209, "CUDA_ERROR_NO_BINARY_FOR_GPU")
+        assert_refused("prepare kernel", "CUDA_ERROR_NO_BINARY_FOR_GPU", "pip install -U")
+        assert not double.launches
+        assert_right(step(map(on_device, make_batch())), make_batch())
+
+
+def failed_compile():
+    with machine(((3, 5),)) as (_, double):
+        assert_refused("prepare kernel", "--gpu-architecture", "compute capability 7.5", "pip install")
+        assert not double.launches
+
+
+def unwritable_cache():
+    with contextlib.suppress(OSError):  # CuPy 14 fails as it is imported, and 13 at the first compile.
+        cupy_double.install()
+    for name in [name for name in sys.modules if name.startswith("cupy.") and "cupy" not in sys.modules]:
+        del sys.modules[name]
+    assert_refused(os.environ["CUPY_CACHE_DIR"], "set CUPY_CACHE_DIR")
+
+
+def missing_cupy():
+    sys.modules["cupy"] = None
+    assert_refused("ModuleNotFoundError", 'pip install ".[cuda12]"')
+
+
+def unusable_driver():
+    """No double: this is how CuPy fails where it was built for a newer CUDA than the driver's."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with pytest.raises(RuntimeError, match=r"(?s)InsufficientDriver.*Install an NVIDIA driver|NoDevice.*nvidia-smi"):
+        step(map(on_device, make_batch()))
+
+
+def self_check():
+    from cupy_rnnt.__main__ import main
+
+    sys.modules["torch"], sys.argv[1:] = None, []
+    with machine() as (_, double):
+        assert main() == 0
+        assert {launch.device for launch in double.launches} == {0, 1}
+        double.fail_next_launch()
+        assert main() == 1
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*map(int, sys.argv[2:]))

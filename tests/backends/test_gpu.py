@@ -1,0 +1,389 @@
+"""What only a real GPU can show: streams, graphs, allocators, devices and sizes. Skipped without one."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import cupy_rnnt
+import cupy_rnnt.torch
+from cupy_rnnt._cuda import driver
+from support.front_ends import has_gpu
+from support.reference import relative_error
+
+pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
+
+KINDS = ("padded", "banded", "ctc")
+ROUNDING = {torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8, torch.float32: 0.0, torch.float64: 0.0}
+# Keeps a stream busy while the host queues a whole pass, so that a launch on any other stream runs too early.
+DELAY_CYCLES = 500_000_000
+SPIN = """
+extern "C" __global__ void spin(long long cycles) {
+    for (const long long start = clock64(); clock64() - start < cycles;) {}
+}
+"""
+
+
+@pytest.fixture
+def cupy():
+    return driver.cupy()
+
+
+def make_batch(kind="padded", seed=0, frames=24, labels=7, classes=29):
+    """Keyword arguments as NumPy arrays. The first utterance fills every axis."""
+    rng = np.random.default_rng(seed)
+    rows = {"padded": (labels + 1,), "banded": (4,), "ctc": ()}[kind]
+    batch = {
+        "logits": rng.standard_normal((3, frames, *rows, classes), np.float32),
+        "targets": rng.integers(1, classes, (3, labels)),
+        "logit_lengths": np.array([frames, *rng.integers(2 * labels, frames, 2)]),
+        "target_lengths": np.array([labels, *rng.integers(3, labels, 2)]),
+    }
+    if kind == "banded":
+        progress = np.minimum(np.arange(frames) / (batch["logit_lengths"][:, None] - 1), 1)
+        batch["band_starts"] = np.round(progress * (batch["target_lengths"][:, None] - 3)).astype(np.int64)
+    return batch
+
+
+def to_torch(batch, device="cuda"):
+    return {name: torch.from_numpy(array).to(device) for name, array in batch.items()}
+
+
+def to_cupy(batch):
+    return {name: driver.cupy().asarray(array) for name, array in batch.items()}
+
+
+def to_host(array):
+    if isinstance(array, torch.Tensor):
+        return array.detach().cpu().double().numpy()
+    return np.asarray(array if isinstance(array, np.ndarray) else array.get(), np.float64)
+
+
+def array_step(batch, **options):
+    function = cupy_rnnt.ctc_loss_and_grad if batch["logits"].ndim == 3 else cupy_rnnt.rnnt_loss_and_grad
+    return function(**batch, blank=0, reduction="none", **options)
+
+
+def torch_forward(batch, **options):
+    function = cupy_rnnt.torch.ctc_loss if batch["logits"].ndim == 3 else cupy_rnnt.torch.rnnt_loss
+    leaf = batch["logits"].detach().requires_grad_()
+    return function(**batch | {"logits": leaf}, blank=0, reduction="none", **options), leaf
+
+
+def torch_step(batch, **options):
+    loss, leaf = torch_forward(batch, **options)
+    return loss.detach(), torch.autograd.grad(loss.sum(), leaf)[0]
+
+
+def assert_right(results, batch, rounding=0.0, **options):
+    """Compare a loss and a gradient with the CPU's, in float64."""
+    loss, grad = array_step(batch | {"logits": to_host(batch["logits"])}, **options)
+    assert np.isfinite(loss).all()
+    np.testing.assert_allclose(to_host(results[0]), loss, rtol=1e-5)
+    assert relative_error(to_host(results[1]), grad) < rounding + 2e-5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_torch_waits_for_a_slow_producer_on_a_side_stream(kind):
+    stream = torch.cuda.Stream()
+    for seed in (0, 1):  # The first round loads the kernels and fills the allocator, which both may wait.
+        batch, weights = make_batch(kind, seed), np.float32([1, 2, 3]) + seed
+        tensors, true_upstream = to_torch(batch), torch.from_numpy(weights).cuda()
+        true_logits = tensors["logits"]
+        tensors["logits"] = torch.full_like(true_logits, torch.nan)
+        upstream = torch.full_like(true_upstream, torch.nan)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(DELAY_CYCLES)
+            tensors["logits"].copy_(true_logits)
+            loss, leaf = torch_forward(tensors, check=False)
+            torch.cuda._sleep(DELAY_CYCLES)
+            upstream.copy_(true_upstream)
+            (grad,) = torch.autograd.grad(loss, leaf, upstream)
+        torch.cuda.synchronize()
+        assert_right((loss, grad), batch, grad_output=weights)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_cupy_waits_for_a_slow_producer_on_a_side_stream(cupy, kind):
+    stream, spin = cupy.cuda.Stream(non_blocking=True), cupy.RawKernel(SPIN, "spin")
+    for seed in (0, 1):
+        batch = make_batch(kind, seed)
+        arrays = to_cupy(batch)
+        true_logits = arrays["logits"]
+        arrays["logits"] = cupy.asarray(np.full_like(batch["logits"], np.nan))
+        cupy.cuda.Device().synchronize()
+        with stream:
+            spin((1,), (1,), (np.int64(DELAY_CYCLES),))
+            arrays["logits"][...] = true_logits
+            results = array_step(arrays, check=False)
+        cupy.cuda.Device().synchronize()
+        assert_right(results, batch)
+
+
+def test_dlpack_waits_for_a_slow_producer_on_the_other_librarys_stream():
+    stream = torch.cuda.Stream()
+    for seed in (0, 1):
+        batch = make_batch(seed=seed)
+        tensors = to_torch(batch)
+        true_logits = tensors["logits"]
+        tensors["logits"] = torch.full_like(true_logits, torch.nan)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(DELAY_CYCLES)
+            tensors["logits"].copy_(true_logits)
+            results = array_step(tensors, check=False)
+        torch.cuda.synchronize()
+        assert_right(results, batch)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
+def test_a_second_gpu_is_used_while_the_first_stays_current(cupy):
+    batch = make_batch()
+    tensors = to_torch(batch, "cuda:1")
+    with cupy.cuda.Device(1):
+        arrays = to_cupy(batch)
+    from_torch, from_cupy = torch_step(tensors), array_step(arrays)
+    assert torch.cuda.current_device() == cupy.cuda.Device().id == 0
+    assert [result.device.index for result in from_torch] == [result.device.id for result in from_cupy] == [1, 1]
+    assert_right(from_torch, batch)
+    assert_right(from_cupy, batch)
+    with pytest.raises(ValueError, match="targets is on GPU 0, but the logits are on GPU 1"):
+        torch_step(tensors | {"targets": tensors["targets"].to("cuda:0")})
+    with pytest.raises(ValueError, match="targets is on GPU 0, but the logits are on GPU 1"):
+        array_step(arrays | {"targets": cupy.asarray(batch["targets"])})
+
+
+@contextlib.contextmanager
+def synchronisation_forbidden():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_a_failed_check_synchronises(kind):
+    batch = make_batch(kind)
+    tensors = to_torch(batch)
+    with synchronisation_forbidden():
+        results = torch_step(tensors, check=False)
+        checked = torch_step(tensors, check=True)  # Waits for its first kernel's event, but copies nothing back.
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            torch_step(tensors | {"targets": -tensors["targets"]}, check=True)
+    assert_right(results, batch)
+    assert_right(checked, batch)
+
+
+def test_the_check_waits_for_a_busy_stream_and_recovers_after_an_error():
+    batch = make_batch()
+    tensors = to_torch(batch)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        torch.cuda._sleep(DELAY_CYCLES)
+        with pytest.raises(ValueError, match=r"logit_lengths\[0\] is 25"):
+            torch_step(tensors | {"logit_lengths": tensors["logit_lengths"] + 1})
+        assert_right(torch_step(tensors), batch)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_torch_graph_replays_on_new_logits_and_transcripts(kind):
+    tensors = to_torch(make_batch(kind))
+    torch_step(tensors, check=False)  # Kernels are loaded before the capture.
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = torch_step(tensors, check=False)
+    for seed in (1, 2):
+        batch = make_batch(kind, seed)
+        for name, array in batch.items():
+            tensors[name].copy_(torch.from_numpy(array))
+        graph.replay()
+        assert_right(results, batch)
+        assert all(map(torch.equal, results, torch_step(tensors)))
+
+
+def test_the_additive_loss_replays_in_a_graph_captured_under_autocast():
+    def step(batch):
+        logits, *transcripts = batch.values()
+        sides = [side.detach().requires_grad_() for side in (logits[:, :, 0], logits[:, 0])]
+        with torch.autocast("cuda"):
+            loss = cupy_rnnt.torch.additive_rnnt_loss(*sides, *transcripts, blank=0, check=False)
+        return loss.detach(), *torch.autograd.grad(loss, sides)
+
+    tensors = to_torch(make_batch())
+    step(tensors)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(tensors)
+    fresh = to_torch(make_batch(seed=1), "cpu")
+    for name, tensor in fresh.items():
+        tensors[name].copy_(tensor)
+    graph.replay()
+    for found, true in zip(results, step(fresh | {"logits": fresh["logits"].double()}), strict=True):
+        assert relative_error(to_host(found), to_host(true)) < 2e-5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cupy_graph_replays_on_new_logits_and_transcripts(cupy, kind):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        arrays = to_cupy(make_batch(kind))
+        array_step(arrays, check=False)
+        stream.synchronize()
+        stream.begin_capture()
+        try:
+            results = array_step(arrays, check=False)
+        finally:
+            graph = stream.end_capture()
+        for seed in (1, 2):
+            batch = make_batch(kind, seed)
+            for name, array in batch.items():
+                arrays[name].set(array)
+            graph.launch(stream)
+            stream.synchronize()
+            assert_right(results, batch)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_the_torch_path_copies_no_logits_and_takes_no_memory_from_cupy(cupy, dtype):
+    tensors = to_torch(make_batch(frames=100, labels=30))
+    tensors["logits"] = torch.randn((3, 100, 31, 4096), dtype=dtype, device="cuda")
+    requests, allocate = [], cupy.cuda.get_allocator()
+    # Not `using_allocator`, which would miss the thread that runs backward.
+    cupy.cuda.set_allocator(lambda size: requests.append(size) or allocate(size))
+    try:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with torch.autocast("cuda"):
+            loss, leaf = torch_forward(tensors)
+        forward_peak = torch.cuda.max_memory_allocated() - before
+        loss.sum().backward()
+        peak = torch.cuda.max_memory_allocated() - before
+        cupy.empty(123, "uint8")
+    finally:
+        cupy.cuda.set_allocator(allocate)
+    assert requests == [123]
+    assert forward_peak < 0.1 * leaf.nbytes
+    assert peak < 1.1 * leaf.nbytes
+    assert (loss.dtype, leaf.grad.dtype) == (torch.float32, dtype)
+
+
+@pytest.mark.parametrize("dtype", ROUNDING, ids=str)
+def test_the_array_front_end_takes_tensors_without_a_copy(cupy, dtype):
+    batch = make_batch()
+    tensors = to_torch(batch)
+    logits = tensors["logits"] = tensors["logits"].to(dtype)
+    batch["logits"] = to_host(logits)
+    loss, grad = array_step(tensors)
+    assert isinstance(loss, cupy.ndarray)
+    assert isinstance(grad, cupy.ndarray)
+    assert f"torch.{grad.dtype.name}" == str(dtype)
+    grad = torch.from_dlpack(grad.view("uint8")).view(dtype)
+    assert_right((loss, grad), batch, ROUNDING[dtype])
+
+    _, in_place = array_step(tensors, out=logits)
+    assert in_place.data.ptr == logits.data_ptr()
+    assert torch.equal(logits, grad)
+
+
+@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize("convert", [np.asarray, np.ndarray.tolist, torch.from_numpy], ids=["numpy", "list", "tensor"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_transcripts_may_stay_on_the_cpu(kind, convert, check):
+    batch = make_batch(kind)
+    on_cpu = {name: convert(array) for name, array in batch.items()}
+    assert_right(torch_step(on_cpu | {"logits": to_torch(batch)["logits"]}, check=check), batch)
+    assert_right(array_step(on_cpu | {"logits": to_cupy(batch)["logits"]}, check=check), batch)
+
+
+def test_transcripts_on_a_gpu_are_refused_beside_logits_on_the_cpu():
+    batch = make_batch()
+    with pytest.raises(ValueError, match="targets is on GPU 0, but the logits are on the CPU"):
+        torch_step(to_torch(batch) | {"logits": torch.from_numpy(batch["logits"])})
+
+
+@pytest.mark.parametrize("classes", [29, 500])
+def test_torchaudio_agrees(classes):
+    from torchaudio.functional import rnnt_loss
+
+    logits, *integers = (tensors := to_torch(make_batch(classes=classes))).values()
+    leaf = logits.clone().requires_grad_()
+    theirs = rnnt_loss(leaf, *(tensor.int() for tensor in integers), blank=0, reduction="none")
+    theirs.sum().backward()
+    loss, grad = torch_step(tensors)
+    np.testing.assert_allclose(to_host(loss), to_host(theirs), rtol=1e-5)
+    assert relative_error(grad, leaf.grad) < 2e-4  # Its sums are in float32.
+
+
+def test_more_than_two_to_the_31_live_elements():
+    batch, frames, nodes, classes = shape = 3, 350, 128, 16_401
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 10 << 30:
+        pytest.skip("needs a GPU with 10 GiB free")
+    generator = torch.Generator("cuda").manual_seed(0)
+    logits = torch.randn(shape, dtype=torch.bfloat16, device="cuda", generator=generator)
+    labels = torch.randint(1, classes, (batch, nodes), device="cuda", generator=generator)
+    lengths = {"logit_lengths": [frames] * batch, "target_lengths": [nodes - 1] * batch}
+    assert logits.numel() > 2**31
+    loss, grad = torch_step({"logits": logits, "targets": labels[:, :-1], **lengths})
+
+    # PyTorch takes each frame's softmax, and the CPU sweeps the two log-probabilities that each cell emits.
+    columns = torch.stack([torch.zeros_like(labels), labels], dim=-1)
+    all_frames = list(np.ndindex(batch, frames))
+    emissions = torch.stack([logits[b, t].double().log_softmax(-1).gather(1, columns[b]) for b, t in all_frames])
+    arcs = {"logits": to_host(emissions).reshape(*shape[:3], 2), "targets": np.ones((batch, nodes - 1), int)}
+    true_loss, d_emissions = array_step(arcs | lengths, from_log_probs=True)
+    np.testing.assert_allclose(to_host(loss), true_loss, rtol=1e-6)
+    d_emissions = torch.from_numpy(d_emissions).cuda()
+    for b, t in all_frames:
+        true = logits[b, t].double().softmax(-1) * -d_emissions[b, t].sum(-1, keepdim=True)
+        true.scatter_add_(1, columns[b], d_emissions[b, t])
+        assert (grad[b, t] - true).norm() < (ROUNDING[torch.bfloat16] + 2e-5) * true.norm(), (b, t)
+
+
+@pytest.mark.parametrize("chunk_bytes", [None, 100_000])
+@pytest.mark.parametrize("classes", [29, 504])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_fused_joiner_under_autocast_matches_the_unfused_model(dtype, classes, chunk_bytes):
+    _, *transcripts = to_torch(make_batch(classes=classes)).values()
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    # As in a model under autocast, the activations are halves and the parameters are not.
+    model = draw(3, 24, 64).to(dtype), draw(3, 8, 64).to(dtype), draw(classes, 64) / 8, draw(classes)
+
+    def fused(*model):
+        options = {"blank": 0, "reduction": "none", "activation": "tanh", "chunk_bytes": chunk_bytes}
+        return cupy_rnnt.torch.joint_rnnt_loss(*model, *transcripts, **options)
+
+    def unfused(encoder, predictor, weight, bias):
+        logits = torch.nn.functional.linear(torch.tanh(encoder[:, :, None] + predictor[:, None]), weight, bias)
+        return cupy_rnnt.torch.rnnt_loss(logits, *transcripts, blank=0, reduction="none")
+
+    def step(function, model, autocast):
+        leaves = [tensor.cuda().requires_grad_() for tensor in model]
+        with torch.autocast("cuda", dtype, enabled=autocast):
+            loss = function(*leaves)
+        return loss, *torch.autograd.grad(loss.sum(), leaves)
+
+    found = step(fused, model, autocast=True)
+    usual = step(unfused, model, autocast=True)
+    exact = step(unfused, [tensor.double() for tensor in model], autocast=False)
+    assert [result.dtype for result in found] == [torch.float32, *(tensor.dtype for tensor in model)]
+    assert relative_error(found[0], exact[0]) < ROUNDING[dtype]
+    for ours, theirs, true in zip(found[1:], usual[1:], exact[1:], strict=True):
+        assert relative_error(ours, true) < 2 * relative_error(theirs, true) + ROUNDING[dtype]
+    assert not torch.equal(found[0], step(fused, model, autocast=False)[0]), "autocast was ignored"
+
+
+def test_the_self_check_passes_on_every_gpu():
+    command = [sys.executable, "-m", "cupy_rnnt"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for gpu in range(torch.cuda.device_count()):
+        assert f"CuPy on GPU {gpu}: ok" in result.stdout
+        assert f"PyTorch on cuda:{gpu}: ok" in result.stdout

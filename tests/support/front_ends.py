@@ -1,0 +1,262 @@
+"""Every way to run a loss, behind one interface that takes and returns NumPy arrays.
+
+``numpy`` and ``torch`` run on the CPU. ``emulator`` and ``torch-emulator`` run the CUDA kernels and the
+product's own launch code on the SIMT emulator, with guard pages round every buffer. ``cupy`` and
+``torch-cuda`` join when there is a GPU.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import cupy_rnnt
+import cupy_rnnt.torch
+from cupy_rnnt import _halves, _select
+from cupy_rnnt._arrays import Arrays
+from cupy_rnnt._cuda.backend import CudaBackend
+from cupy_rnnt._cuda.kernels import source_of
+from cupy_rnnt.torch import _tensors
+from support import emulator
+
+_seeds = itertools.count()
+# How many leading arguments of each function are floats.
+_FLOATS = {"joint_rnnt_loss": 4, "additive_rnnt_loss": 2, "choose_band_starts": 2}
+
+
+@functools.cache
+def _emulated_kernel(variant, optimize):
+    return emulator.Kernel(source_of(variant), variant.name, optimize=optimize)
+
+
+def as_cupy_passes(arguments):
+    return tuple(np.int64(value) if type(value) is int else value for value in arguments)
+
+
+def emulated_launch(variant, grid, threads, arguments, shared, optimize=True):
+    """Each launch schedules its threads in another order."""
+    _emulated_kernel(variant, optimize).launch(grid, (threads,), as_cupy_passes(arguments), shared, seed=next(_seeds))
+
+
+class GuardedArrays(Arrays):
+    """NumPy arrays as device memory: poisoned, and against a page that faults."""
+
+    def __init__(self, side="end"):
+        self.side = side
+
+    def empty(self, shape, dtype):
+        return emulator.guarded(tuple(shape), _halves.BFLOAT16 if dtype == "bfloat16" else dtype, side=self.side)
+
+    def to_device(self, array):
+        return array if array.flags.aligned else array.copy()
+
+
+class HostFlag:
+    def __init__(self):
+        self.word, self.posted = emulator.guarded((1,), np.int32), False
+        self.word[0], self.address = 0, self.word.ctypes.data
+
+    def post(self):
+        self.posted = True
+
+    def is_raised(self):
+        assert self.posted
+        return bool(self.word[0])
+
+
+class EmulatedTensors(_tensors.DeviceTensors):
+    """CPU tensors as device memory. Only what needs a real GPU is replaced."""
+
+    def scope(self):
+        return contextlib.nullcontext()
+
+    def empty(self, shape, dtype):
+        tensor = super().empty(shape, dtype)
+        tensor.untyped_storage().fill_(255)
+        return tensor
+
+    def share(self, logits):
+        return logits.data_ptr()
+
+    def flag(self):
+        return HostFlag()
+
+    def add_matmul(self, left, right, total):
+        super().add_matmul(left.to(total.dtype), right.to(total.dtype), total)  # out_dtype needs cuBLAS.
+
+
+@contextlib.contextmanager
+def on_emulator(side="end", launch=emulated_launch):
+    """Send NumPy arrays and CPU tensors to the CUDA backend."""
+    with (
+        mock.patch.object(_select, "backend_for", lambda *_: CudaBackend(GuardedArrays(side), launch)),
+        mock.patch.object(_tensors, "backend_for", lambda t: CudaBackend(EmulatedTensors(t.device), launch)),
+    ):
+        yield
+
+
+def _storage(array):
+    """The bytes that an array spans, and the offset of its first element among them."""
+    low = sum((n - 1) * s for n, s in zip(array.shape, array.strides, strict=True) if s < 0)
+    high = sum((n - 1) * s for n, s in zip(array.shape, array.strides, strict=True) if s > 0)
+    corner = array[tuple(slice(-1, None) if s < 0 else slice(1) for s in array.strides)]
+    words = corner.reshape(1).view(np.uint8)
+    return np.lib.stride_tricks.as_strided(words, (high - low + array.itemsize,), (1,)), -low
+
+
+class ArrayFrontEnd:
+    """``backend.rnnt_loss(...)`` calls ``cupy_rnnt.rnnt_loss``, and so on for every public function.
+
+    NumPy arguments are moved to the device with their strides and, on a GPU too, their alignment. Lists stay
+    lists. Results come back as NumPy arrays. ``out`` is honoured by the array front ends alone.
+    """
+
+    module = cupy_rnnt
+    is_torch = False
+    device = "cpu"
+
+    def __init__(self, name):
+        self.name = name
+        self.is_cuda = name not in ("numpy", "torch")  # Whether the CUDA kernels compute it.
+        self.is_emulated = name.endswith("emulator")
+
+    def __repr__(self):
+        return self.name
+
+    def active(self):
+        """The context in which to call ``self.module`` directly."""
+        return on_emulator() if self.is_emulated else contextlib.nullcontext()
+
+    def put(self, array):
+        if not self.is_emulated or not array.size or not array.ndim or not array.flags.aligned:
+            return array
+        data, offset = _storage(array)
+        copy = emulator.guarded(data.shape, np.uint8, offset=data.ctypes.data % 16)
+        copy[...] = data
+        return np.ndarray(array.shape, array.dtype, copy, offset, array.strides)
+
+    def get(self, array):
+        return array
+
+    def _put(self, value):
+        return self.put(value) if isinstance(value, np.ndarray) and value.dtype.kind not in "OUS" else value
+
+    def _get(self, value):
+        if isinstance(value, cupy_rnnt.Alignment):
+            return cupy_rnnt.Alignment(self.get(value.frames), self.get(value.scores))
+        if isinstance(value, tuple):
+            return tuple(map(self._get, value))
+        return None if value is None else self.get(value)
+
+    def _call(self, name, args, kwargs):
+        return getattr(self.module, name)(*args, **kwargs)
+
+    def __getattr__(self, name):
+        if name not in cupy_rnnt.__all__:
+            raise AttributeError(name)
+
+        def call(*args, **kwargs):
+            given = [value for value in (*args, *kwargs.values()) if isinstance(value, np.ndarray)]
+            moved = {id(value): self._put(value) for value in given}
+            before = {id(value): value.tobytes() for value in given if value is not kwargs.get("out")}
+            with self.active():
+                result = self._call(
+                    name,
+                    [moved.get(id(value), value) for value in args],
+                    {key: moved.get(id(value), value) for key, value in kwargs.items()},
+                )
+            for key, data in before.items():
+                after = moved[key] if isinstance(moved[key], np.ndarray) else self.get(moved[key])
+                assert after.tobytes() == data, f"{name} modified an input"
+            out = kwargs.get("out")
+            if isinstance(out, np.ndarray) and moved[id(out)] is not out:
+                out[...] = self.get(moved[id(out)])
+            return self._get(result)
+
+        return call
+
+
+class CupyFrontEnd(ArrayFrontEnd):
+    device = "cuda"
+
+    def put(self, array):
+        import cupy
+
+        if not array.size:
+            return cupy.empty(array.shape, array.dtype)
+        array = array if array.flags.aligned else array.copy()
+        data, offset = _storage(array) if array.ndim else (array.reshape(1).view(np.uint8), 0)
+        shift = data.ctypes.data % 16
+        memory = cupy.empty(shift + len(data), np.uint8)
+        memory[shift:].set(np.array(data))
+        return cupy.ndarray(array.shape, array.dtype, memory.data + shift + offset, array.strides)
+
+    def get(self, array):
+        if array.dtype == ml_dtypes.bfloat16:
+            return array.view(np.uint16).get().view(ml_dtypes.bfloat16)
+        return array.get()
+
+
+class TorchFrontEnd(ArrayFrontEnd):
+    """The ``_and_grad`` forms go through autograd."""
+
+    module = cupy_rnnt.torch
+    is_torch = True
+
+    def __init__(self, name):
+        super().__init__(name)
+        self.device = "cuda" if name == "torch-cuda" else "cpu"
+
+    def put(self, array):
+        dtype = getattr(torch, array.dtype.name)
+        if not array.size:
+            return torch.empty(array.shape, dtype=dtype, device=self.device)
+        if not array.flags.aligned or any(stride < 0 for stride in array.strides):
+            array = array.copy()  # Tensors have neither.
+        data, _ = _storage(array) if array.ndim else (array.reshape(1).view(np.uint8), 0)
+        shift = data.ctypes.data % 16
+        memory = torch.zeros(shift + len(data), dtype=torch.uint8, device=self.device)
+        memory[shift:] = torch.from_numpy(np.array(data))
+        strides = [stride // array.itemsize for stride in array.strides]
+        return memory.view(dtype).as_strided(array.shape, strides, shift // array.itemsize)
+
+    def get(self, tensor):
+        if tensor.dtype == torch.bfloat16:
+            return tensor.detach().cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.numpy(force=True)
+
+    def _call(self, name, args, kwargs):
+        if not name.endswith("_and_grad"):
+            return super()._call(name, args, kwargs)
+        name = name.removesuffix("_and_grad")
+        count = _FLOATS.get(name, 1)
+        leaves = [a.requires_grad_() for a in args[:count] if torch.is_tensor(a) and a.is_floating_point()]
+        upstream = kwargs.pop("grad_output", None)
+        loss = getattr(self.module, name)(*args, **kwargs)
+        upstream = torch.as_tensor(1 if upstream is None else upstream, dtype=loss.dtype, device=loss.device)
+        grads = torch.autograd.grad(loss, leaves, upstream.expand(loss.shape))
+        return loss, grads[0] if count == 1 else (*grads, None)[:count]
+
+
+@functools.cache
+def has_gpu():
+    return torch.cuda.is_available()
+
+
+def all_backends():
+    """CUPY_RNNT_TEST_BACKENDS, a comma-separated list of names, narrows the choice."""
+    found = [ArrayFrontEnd("numpy"), TorchFrontEnd("torch")]
+    if emulator.is_supported():
+        found += [ArrayFrontEnd("emulator"), TorchFrontEnd("torch-emulator")]
+    if has_gpu():
+        found += [CupyFrontEnd("cupy"), TorchFrontEnd("torch-cuda")]
+    wanted = [name.strip() for name in os.environ.get("CUPY_RNNT_TEST_BACKENDS", "").split(",") if name.strip()]
+    names = [backend.name for backend in found]
+    if unknown := [name for name in wanted if name not in names]:
+        raise ValueError(f"CUPY_RNNT_TEST_BACKENDS names {unknown}, but the backends on this machine are {names}.")
+    return [backend for backend in found if not wanted or backend.name in wanted]
