@@ -105,14 +105,14 @@ def in_place(inputs: Inputs) -> Step:
 
 
 def tuned(inputs: Inputs, **parameters: int) -> Step:
-    plain, defaults = loss(inputs, check=False), dict(tuning.PARAMETERS)
+    plain, default = loss(inputs, check=False), tuning.CURRENT
 
     def step() -> Outputs:
-        tuning.PARAMETERS.update(parameters)
+        tuning.CURRENT = default._replace(**parameters)
         try:
             return plain()
         finally:
-            tuning.PARAMETERS.update(defaults)
+            tuning.CURRENT = default
 
     return step
 

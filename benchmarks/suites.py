@@ -169,7 +169,7 @@ def tune(plan: Plan) -> Iterator[Row]:
     entries = [_UNCHECKED._replace(label="default")]
     for name, values in tuning.CANDIDATES.items():
         for value in values:
-            label = f"{name} = {value}" + " *" * (value == tuning.PARAMETERS[name])
+            label = f"{name} = {value}" + " *" * (value == getattr(tuning.CURRENT, name))
             entries.append(Entry(label, "benchmarks.steps:tuned", ((name, value),)))
     for row in _probes(plan):
         yield replace(row, entries=entries)

@@ -3,17 +3,6 @@
 //
 // A cell's emissions are stored as: the label, the big blanks and the blank in class order, the durations.
 
-// Passed by value. Its fields are declared again, in this order, in _cuda/kernels.py.
-struct Sides {
-    const Stored* encoder;    // [batch, frames, classes]
-    const Stored* predictor;  // [batch, width, classes]
-    double* encoder_exp;      // [batch, frames, tokens]: exp(logit - peak), and 0 in padding.
-    double* predictor_exp;    // [batch, width, tokens]
-    real* peaks;              // The encoder's rows, then the predictor's.
-    double safe_sum;          // A sum below this may have underflowed, so its cell is computed directly.
-    long long classes;
-};
-
 // One of the batch * (frames + width) rows of the two sides.
 struct SideRow {
     bool in_encoder;
@@ -21,14 +10,14 @@ struct SideRow {
     int b, position;
 
     DEVICE SideRow(const Batch& batch, long long index) {
-        const long long encoder_rows = (long long)batch.batch * batch.frames;
+        const long long encoder_rows = (long long)batch.batch * batch.max_frames;
         in_encoder = index < encoder_rows;
         row = in_encoder ? index : index - encoder_rows;
-        const int length = in_encoder ? batch.frames : batch.width;
+        const int length = in_encoder ? batch.max_frames : batch.width;
         b = int(row / length), position = int(row % length);
     }
     DEVICE bool live(const Utterance& utterance) const {
-        return in_encoder ? position < utterance.frames : position <= utterance.labels;
+        return in_encoder ? position < utterance.frame_count : position <= utterance.label_count;
     }
 };
 
@@ -39,10 +28,10 @@ struct CellLogits {
     real encoder_top = LOWEST, predictor_top = LOWEST;  // Of the durations.
 
     DEVICE CellLogits(const Batch& batch, const Sides& sides, int b, int t, int u) {
-        const long long frame = (long long)b * batch.frames + t, position = (long long)b * batch.width + u;
+        const long long frame = (long long)b * batch.max_frames + t, position = (long long)b * batch.width + u;
         encoder = sides.encoder + frame * sides.classes, predictor = sides.predictor + position * sides.classes;
         encoder_peak = sides.peaks[frame];
-        predictor_peak = sides.peaks[(long long)batch.batch * batch.frames + position];
+        predictor_peak = sides.peaks[(long long)batch.batch * batch.max_frames + position];
 #pragma unroll 1
         for (int v = batch.tokens; v < batch.tokens + DURATIONS; ++v) {
             encoder_top = larger(encoder_top, widen(encoder[v]));

@@ -10,14 +10,14 @@ additive_collect(Batch batch, Sides sides, const real* values, const LogNorm* di
     __shared__ double partial_sums[BLOCK / 32];
     const SideRow side(batch, blockIdx.x);
     const Utterance utterance = batch.utterances[side.b];
-    const int cells = !side.live(utterance) ? 0 : side.in_encoder ? utterance.labels + 1 : utterance.frames;
-    const int* labels = batch.labels + batch.label_index(side.b, 0);
+    const int cells = !side.live(utterance) ? 0 : side.in_encoder ? utterance.label_count + 1 : utterance.frame_count;
+    const int* labels = labels_of(batch, side.b);
     const double* exponentials = (side.in_encoder ? sides.encoder_exp : sides.predictor_exp) + side.row * batch.tokens;
     double* total = (side.in_encoder ? encoder_product : predictor_product) + side.row * batch.tokens;
     Stored* out = (side.in_encoder ? d_encoder : d_predictor) + side.row * sides.classes;
     const auto t_of = [&](int i) { return side.in_encoder ? side.position : i; };
     const auto u_of = [&](int i) { return side.in_encoder ? i : side.position; };
-    const auto cell_of = [&](int i) { return ((long long)side.b * batch.frames + t_of(i)) * batch.width + u_of(i); };
+    const auto cell_of = [&](int i) { return ((long long)side.b * batch.max_frames + t_of(i)) * batch.width + u_of(i); };
     const auto add = [&](int v, double value) {
         if (v >= 0 && v % BLOCK == threadIdx.x) total[v] += value;
     };

@@ -11,9 +11,9 @@ additive_emit(Batch batch, Sides sides, const double* sums, real* emissions, lon
     if (cell.live) {
         const CellLogits logits(batch, sides, cell.b, cell.t, cell.u);
         const double sum = sums[index];
-        const LogNorm tokens = sum < sides.safe_sum ? normalise_tokens(batch, logits) : LogNorm{0, log(sum)};
+        const LogNorm tokens = sum < SAFE_SUM ? normalise_tokens(batch, logits) : LogNorm{0, log(sum)};
         const LogNorm durations = normalise_durations(batch, logits);
-        const int label = batch.labels[batch.label_index(cell.b, cell.u)];
+        const int label = labels_of(batch, cell.b)[cell.u];
         if (label >= 0) scores[LABEL] = real(tokens.of(logits.token(label)));
 #pragma unroll
         for (int e = LABEL + 1; e < EMISSIONS; ++e) {

@@ -2,7 +2,7 @@
 // Launch with ceil(32 * batch * (frames + width) / BLOCK) blocks of BLOCK threads.
 extern "C" __global__ void __launch_bounds__(BLOCK, 1) additive_exp(Batch batch, Sides sides) {
     const long long index = ((long long)blockIdx.x * BLOCK + threadIdx.x) / 32;
-    if (index >= batch.batch * ((long long)batch.frames + batch.width)) return;  // A warp leaves whole.
+    if (index >= batch.batch * ((long long)batch.max_frames + batch.width)) return;  // A warp leaves whole.
     const SideRow side(batch, index);
     const bool live = side.live(batch.utterances[side.b]);
     const Stored* x = (side.in_encoder ? sides.encoder : sides.predictor) + side.row * sides.classes;

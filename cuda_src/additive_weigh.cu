@@ -13,13 +13,13 @@ additive_weigh(Batch batch, Sides sides, const real* d_emissions, double* sums, 
     bool used = false;
 #pragma unroll
     for (int e = 0; e < EMISSIONS; ++e) {
-        if (cell.live && (e != LABEL || cell.u < cell.utterance.labels)) grad[e] = d_emissions[index * EMISSIONS + e];
+        if (cell.live && (e != LABEL || cell.u < cell.utterance.label_count)) grad[e] = d_emissions[index * EMISSIONS + e];
         (e < TOKEN_EMISSIONS ? tokens : durations) -= grad[e];
         used |= grad[e] != 0;
     }
 
     double ratio = 0;
-    const bool unsafe = used && sums[index] < sides.safe_sum;
+    const bool unsafe = used && sums[index] < SAFE_SUM;
     if (used) {
         const CellLogits logits(batch, sides, cell.b, cell.t, cell.u);
         if (unsafe) direct[index] = normalise_tokens(batch, logits);

@@ -12,14 +12,14 @@ extern "C" __global__ void backtrace(Batch batch, long long* frames, int columns
     scores[b] = utterance.bad ? real(not_a_number()) : real(best);
     if (utterance.bad || !(best > -infinity())) return;
 
-    for (int t = utterance.frames, u = utterance.labels; u > 0;) {
-        const double floor = batch.alpha[batch.slot(b, t, u)] - tolerance;
+    for (int t = utterance.frame_count, u = utterance.label_count; u > 0;) {
+        const double floor = batch.alpha[slot_of(batch, b, t, u)] - tolerance;
         int dt = -1, du = 0;
 #pragma unroll
         for (int k = ARCS - 1; k >= 0; --k) {
             const Arc arc = arc_at(k);
             if (!leaves(arc, utterance, t - arc.dt, u - arc.du)) continue;
-            const long long source = batch.slot(b, t - arc.dt, u - arc.du);
+            const long long source = slot_of(batch, b, t - arc.dt, u - arc.du);
             if (batch.alpha[source] + score_of(batch, arc, source) >= floor) dt = arc.dt, du = arc.du;
         }
         if (dt < 0) return;  // Scores so large that they overflowed.

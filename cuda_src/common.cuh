@@ -1,14 +1,14 @@
 // Number types and 16-byte vectors. Needs no header, so it compiles alike under NVRTC and on the host.
 //
 // Python defines `real` (float or double), the type of a row's arithmetic, and for the kernels that read
-// the caller's floats also STORED, the name of one of the four types below.
+// the caller's floats also STORED, the name of one of the four types below. It also declares the constants in
+// _cuda/source.py and the structs in _cuda/structs.py, which the kernels take by value.
 
 #ifndef DYNAMIC_SHARED
 #define DYNAMIC_SHARED(type, name) extern __shared__ type name[]
 #endif
 #define DEVICE __device__ __forceinline__
 
-constexpr int BLOCK = 256;  // Threads per block, unless a kernel says otherwise.
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
 // Blocks that must fit a multiprocessor at once, for __launch_bounds__. Four leave a thread 64 registers, which
@@ -107,8 +107,7 @@ DEVICE int to_boundary(const Stored* pointer) {
 }
 #endif
 
-// The fields of a record, which _backend.py describes. The (column, value) pairs start at PAIRS.
-enum { UTTERANCE, PEAK, INVERSE_SUM, OCCUPANCY, PAIRS };
+// The parts of a record, which _core/records.py describes.
 struct alignas(16) RecordHead { real utterance, peak, inverse_sum, occupancy; };
 struct alignas(2 * sizeof(real)) Pair { real column, value; };
 

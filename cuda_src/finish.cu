@@ -1,10 +1,8 @@
-// The end of stage 2: block 0 reduces the loss, and the blocks after it write one record per row.
+// The end of stage 2: block 0 reduces the loss, and the blocks after it write each row's record, occupancy and
+// weights. Any of the results may be null.
 //
 // Launch with BLOCK threads and 1 + ceil(rows / BLOCK) blocks; for CTC, where a warp takes a row,
-// 1 + ceil(32 * rows / BLOCK); for the loss alone, one. With `records` null and `occupancies` given,
-// only each row's occupancy is written.
-
-enum { NO_REDUCTION, SUM, MEAN, TOKEN_MEAN };
+// 1 + ceil(32 * rows / BLOCK); for the loss alone, one.
 
 DEVICE void reduce_loss(const Batch& batch, int reduction, bool zero_infinity, real* loss, real* factor) {
     __shared__ double partial_sums[BLOCK / 32];
@@ -13,15 +11,15 @@ DEVICE void reduce_loss(const Batch& batch, int reduction, bool zero_infinity, r
         const Utterance utterance = batch.utterances[b];
         double value = utterance.bad ? double(not_a_number()) : 0 - log_z(batch, b, utterance);
         if (zero_infinity && value == infinity()) value = 0;
-        if (reduction == NO_REDUCTION) loss[b] = real(value);
+        if (reduction == NONE) loss[b] = real(value);
         total += value;
-        labels += utterance.labels;
+        labels += utterance.label_count;
     }
     total = block_sum(total, partial_sums);
     labels = block_sum(labels, partial_sums);
     if (threadIdx.x) return;
     const double divisor = larger(reduction == MEAN ? batch.batch : reduction == TOKEN_MEAN ? labels : 1, 1.0);
-    if (reduction != NO_REDUCTION) *loss = real(total / divisor);
+    if (reduction != NONE) *loss = real(total / divisor);
     if (factor) *factor = real(1 / divisor);
 }
 
@@ -41,7 +39,8 @@ DEVICE void store_head(real* record, RecordHead head) {
     reinterpret_cast<Pair*>(record)[1] = {head.inverse_sum, head.occupancy};
 }
 
-DEVICE void record_transducer(const Batch& batch, long long index, real* records, real* occupancies) {
+DEVICE void record_transducer(const Batch& batch, long long index, real* records, real* occupancies,
+                              real* raw_weights) {
     const Cell cell = locate(batch, index, true);  // The reads outnumber the write, so they are what coalesces.
     const double log_total = log_z(batch, cell.b, cell.utterance);
     const bool on_paths = cell.live && !cell.utterance.bad && log_total > -infinity();
@@ -58,15 +57,18 @@ DEVICE void record_transducer(const Batch& batch, long long index, real* records
             }
         }
     }
+    if (raw_weights) {
+#pragma unroll
+        for (int e = 0; e < EMISSIONS; ++e)
+            raw_weights[cell.row * EMISSIONS + e] = cell.live && cell.utterance.bad ? real(not_a_number()) : weights[e];
+    }
     weights[LABEL] *= real(1 + batch.fastemit_lambda);
     real tokens = 0, durations = 0;  // The occupancy of each softmax.
 #pragma unroll
     for (int e = 0; e < EMISSIONS; ++e) (e < TOKEN_EMISSIONS ? tokens : durations) += weights[e];
     if (cell.live && cell.utterance.bad) tokens = not_a_number();
-    if (!records) {
-        occupancies[cell.row] = tokens;
-        return;
-    }
+    if (occupancies) occupancies[cell.row] = tokens;
+    if (!records) return;
 
     struct alignas(EMISSIONS % 2 ? sizeof(Pair) : 16) Record {
         real utterance, peak, inverse_sum, occupancy;
@@ -75,9 +77,9 @@ DEVICE void record_transducer(const Batch& batch, long long index, real* records
     const RecordHead head = head_of(batch, cell, tokens);
     Record record = {head.utterance, head.peak, head.inverse_sum, head.occupancy, {}};
     if (on_paths) {
-        int label = batch.labels[batch.label_index(cell.b, cell.u)];
+        int label = labels_of(batch, cell.b)[cell.u];
         if (label == batch.blank) weights[BLANK] += weights[LABEL], label = -1;
-        const Emissions emissions = batch.emissions[batch.slot(cell.b, cell.t, cell.u)];
+        const Emissions emissions = batch.emissions[slot_of(batch, cell.b, cell.t, cell.u)];
 #pragma unroll
         for (int e = 0; e < EMISSIONS; ++e) {
             const real occupancy = e < TOKEN_EMISSIONS ? tokens : durations;
@@ -94,9 +96,9 @@ DEVICE void record_ctc(const Batch& batch, long long row, real* records) {
     const Cell cell = locate(batch, row);
     const double log_total = log_z(batch, cell.b, cell.utterance);
     const bool on_paths = cell.live && !cell.utterance.bad && log_total > -infinity();
-    const int lane = threadIdx.x % 32, used = on_paths ? cell.utterance.labels + 1 : 0;
-    const int* labels = batch.labels + batch.label_index(cell.b, 0);
-    real* record = records + row * (PAIRS + 2 * (batch.most_labels + 1LL));
+    const int lane = threadIdx.x % 32, used = on_paths ? cell.utterance.label_count + 1 : 0;
+    const int* labels = labels_of(batch, cell.b);
+    real* record = records + row * (PAIRS + 2 * (batch.max_labels + 1LL));
     Pair* pairs = reinterpret_cast<Pair*>(record + PAIRS);
     const auto through = [&](int node, int k) { return posterior(batch, arc_at(k % ARCS), cell, node, log_total); };
 
@@ -108,16 +110,16 @@ DEVICE void record_ctc(const Batch& batch, long long row, real* records) {
         (labels[u + 1] == labels[u] ? blank : label) += through(2 * u + 1, 1);
         pairs[u + 1] = {-1, label};
     }
-    for (int k = used + lane; k <= batch.most_labels; k += 32) pairs[k] = {-1, 0};
+    for (int k = used + lane; k <= batch.max_labels; k += 32) pairs[k] = {-1, 0};
     for (int gap = 16; gap > 0; gap /= 2) blank += __shfl_xor_sync(WHOLE_WARP, blank, gap);
     __syncwarp();  // The chains below read other lanes' weights, which then stay as they are.
 
-    const int* next_same = batch.next_same + batch.label_index(cell.b, 0);
+    const int* next_same = next_same_of(batch, cell.b);
     for (int k = lane; k < used; k += 32) {
         if (next_same[k] < 0) continue;
         real weight = k ? pairs[k].value : blank;
         for (int same = next_same[k]; same; same = ~next_same[same]) weight += pairs[same].value;
-        const double log_softmax = batch.emissions[batch.slot(cell.b, cell.t, max(2 * k - 1, 0))].of[0];
+        const double log_softmax = batch.emissions[slot_of(batch, cell.b, cell.t, max(2 * k - 1, 0))].of[0];
         pairs[k] = {real(k ? labels[k - 1] : batch.blank), value_of(batch, log_softmax, 1, weight)};
     }
     const real occupancy = cell.live && cell.utterance.bad ? real(not_a_number()) : real(on_paths);
@@ -125,7 +127,8 @@ DEVICE void record_ctc(const Batch& batch, long long row, real* records) {
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 1)
-finish(Batch batch, int reduction, int zero_infinity, real* loss, real* factor, real* records, real* occupancies) {
+finish(Batch batch, int reduction, int zero_infinity, real* loss, real* factor, real* records, real* occupancies,
+       real* weights) {
     if (blockIdx.x == 0) {
         if (loss) reduce_loss(batch, reduction, zero_infinity, loss, factor);
         return;
@@ -133,5 +136,5 @@ finish(Batch batch, int reduction, int zero_infinity, real* loss, real* factor, 
     const long long row = ((blockIdx.x - 1LL) * BLOCK + threadIdx.x) / (CTC ? 32 : 1);
     if (row >= batch.rows) return;  // For CTC a warp leaves whole.
     if (CTC) record_ctc(batch, row, records);
-    else record_transducer(batch, row, records, occupancies);
+    else record_transducer(batch, row, records, occupancies, weights);
 }

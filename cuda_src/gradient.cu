@@ -7,16 +7,6 @@
 
 constexpr int IN_FLIGHT = 4;  // Vectors that a thread requests before it uses the first.
 
-// Passed by value. Its fields are declared again, in this order, in _cuda/kernels.py.
-struct Scaling {
-    const real* records;
-    const real* factor;
-    const real* upstream;  // Null for 1.
-    long long upstream_stride;
-    double clamp, threshold;
-    int pairs, tokens;
-};
-
 // A row with no gain is not read. A row with no scale is all zeros.
 struct alignas(16) Recipe {
     real peak, gain, scale, unused;

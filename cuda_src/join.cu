@@ -1,17 +1,15 @@
 // Gathers, adds, activates and drops out: hidden[i] for cells[i]. JOIN_LANES threads take a cell.
 // Launch with ceil(JOIN_LANES * count / BLOCK) blocks of BLOCK threads.
 
-constexpr int JOIN_LANES = 8;  // Enough to fill a cache line, and few enough to share the index arithmetic.
-
 extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) join(Joiner joiner, Stored* __restrict__ hidden) {
     const long long i = ((long long)blockIdx.x * BLOCK + threadIdx.x) / JOIN_LANES;
     if (i >= joiner.count) return;
     const long long cell = joiner.cells[i], frame = cell / joiner.width;
-    const int u = int(cell - frame * joiner.width), b = int(frame / joiner.frames);
+    const int u = int(cell - frame * joiner.width), b = int(frame / joiner.max_frames);
     const Stored* encoder = joiner.encoder + frame * joiner.size;
     const Stored* predictor = joiner.predictor + ((long long)b * joiner.width + u) * joiner.size;
     hidden += i * joiner.size;
-    const unsigned key = joiner.cutoff ? dropout_key(joiner, b, int(frame - (long long)b * joiner.frames), u) : 0;
+    const unsigned key = joiner.cutoff ? dropout_key(joiner, b, int(frame - (long long)b * joiner.max_frames), u) : 0;
 
     const bool aligned = !(to_boundary(encoder) | to_boundary(predictor) | to_boundary(hidden));
     const int vectors = aligned ? joiner.size / VECTOR : 0;

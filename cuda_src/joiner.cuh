@@ -1,19 +1,6 @@
 // The fused joiner's hidden layer: dropout(activation(encoder[b, t] + predictor[b, u])).
 // Python defines ACTIVATION. A cell is numbered (b * frames + t) * width + u.
 
-enum { IDENTITY, TANH, RELU, SIGMOID };
-
-// Passed by value. Its fields are declared again, in this order, in _cuda/kernels.py.
-struct Joiner {
-    const Stored* encoder;    // [batch, frames, size]
-    const Stored* predictor;  // [batch, width, size]
-    const long long* cells;   // [count], ascending.
-    unsigned long long seed;
-    double keep_scale;
-    int count, batch, frames, width, size;
-    unsigned cutoff;  // An element is dropped when its hash is below this.
-};
-
 DEVICE float hyperbolic_tangent(float x) {
     // For a half type, an error of 2e-7 near zero is far below the rounding that follows.
     return sizeof(Stored) == 2 ? 1 - __fdividef(2, exponential(2 * x) + 1) : tanhf(x);

@@ -1,10 +1,7 @@
 // A batch's lattice: where its rows and nodes are stored, and what its arcs score.
 //
 // Python defines the topology as constants: ARC_TABLE, ARCS, TERMS (the most emissions in one arc),
-// EMISSIONS, BIG_BLANKS, DURATIONS, SKEW and CTC.
-
-constexpr int LABEL = 0, BLANK = 1;  // A row's emissions; big blanks and then durations follow.
-constexpr int TOKEN_EMISSIONS = EMISSIONS - DURATIONS;
+// EMISSIONS, TOKEN_EMISSIONS, BIG_BLANKS, DURATIONS, SKEW and CTC.
 
 // From (t, u) to (t + dt, u + du), scoring emission[i] of the cell (t, u + ahead[i]) for each i < terms.
 struct Arc { int dt, du; bool may_end; int terms, emission[2], ahead[2]; };
@@ -18,39 +15,24 @@ DEVICE constexpr Arc arc_at(int k) {
 struct alignas(2 * sizeof(real)) Norm { real peak, sum; };
 struct alignas(EMISSIONS % 2 ? 8 : 16) Emissions { double of[EMISSIONS]; };
 struct alignas(16) Utterance {
-    int frames, labels;
+    int frame_count, label_count;
     int bad;  // Whether the loss is NaN.
     int unused;
 };
 
-// Passed by value. Its fields are declared again, in this order, in _cuda/kernels.py.
-struct Batch {
-    Utterance* utterances;  // [batch]
-    int* labels;            // [batch, most_labels + 1]; -1 from an utterance's last position on.
-    int* band_starts;       // [batch, frames], or null.
-    long long* first_rows;  // [batch] for packed rows, or null.
-    int* next_same;         // CTC only: [batch, most_labels + 1], see prepare.cu.
-    Norm* norms;            // [rows]
-    Emissions* emissions;   // [batch, slots], like alpha and beta, stored level by level.
-    double* alpha;
-    double* beta;
-    long long rows, slots;
-    double sigma, delay_penalty, fastemit_lambda;
-    int batch, frames, span, most_labels, width, t_stride, u_stride;
-    int tokens, blank, from_log_probs;
-
-    DEVICE long long slot(int b, int t, int u) const {
-        return b * slots + (long long)t * t_stride + (long long)u * u_stride;
-    }
-    DEVICE bool by_frame() const { return SKEW && t_stride > u_stride; }  // Whether t, not u, indexes a level.
-    DEVICE long long label_index(int b, int u) const { return (long long)b * (most_labels + 1) + u; }
-};
+DEVICE long long slot_of(const Batch& batch, int b, int t, int u) {
+    return b * batch.slots + (long long)t * batch.t_stride + (long long)u * batch.u_stride;
+}
+// Whether t, not u, indexes a level.
+DEVICE bool by_frame(const Batch& batch) { return SKEW && batch.t_stride > batch.u_stride; }
+DEVICE int* labels_of(const Batch& batch, int b) { return batch.labels + (long long)b * (batch.max_labels + 1); }
+DEVICE int* next_same_of(const Batch& batch, int b) { return batch.next_same + (long long)b * (batch.max_labels + 1); }
 
 // The u of an utterance's end node.
-DEVICE int last_node(const Utterance& utterance) { return CTC ? 2 * utterance.labels : utterance.labels; }
+DEVICE int last_node(const Utterance& utterance) { return CTC ? 2 * utterance.label_count : utterance.label_count; }
 
 DEVICE double log_z(const Batch& batch, int b, const Utterance& utterance) {
-    return batch.alpha[batch.slot(b, utterance.frames, last_node(utterance))];
+    return batch.alpha[slot_of(batch, b, utterance.frame_count, last_node(utterance))];
 }
 
 struct Cell {
@@ -75,9 +57,9 @@ DEVICE Cell locate(const Batch& batch, long long row, bool by_level = false) {
         }
         cell.b = low;
         row -= batch.first_rows[low];
-        span = batch.utterances[low].labels + 1;
+        span = batch.utterances[low].label_count + 1;
     } else {
-        const long long per_utterance = (long long)batch.frames * span;
+        const long long per_utterance = (long long)batch.max_frames * span;
         cell.b = int(row / per_utterance);
         row -= cell.b * per_utterance;
     }
@@ -85,12 +67,12 @@ DEVICE Cell locate(const Batch& batch, long long row, bool by_level = false) {
     cell.t = int(row / span);
     cell.u = int(row - (long long)cell.t * span);
     if (SKEW && by_level) {
-        const int frames = batch.first_rows ? cell.utterance.frames : batch.frames, back = cell.u % frames;
+        const int frames = batch.first_rows ? cell.utterance.frame_count : batch.max_frames, back = cell.u % frames;
         const int moved = (cell.t < back ? frames : 0) - back;
         cell.t += moved, cell.row += (long long)moved * span;
     }
-    if (batch.band_starts) cell.u += batch.band_starts[(long long)cell.b * batch.frames + cell.t];
-    cell.live = cell.t < cell.utterance.frames && cell.u <= cell.utterance.labels;
+    if (batch.band_starts) cell.u += batch.band_starts[(long long)cell.b * batch.max_frames + cell.t];
+    cell.live = cell.t < cell.utterance.frame_count && cell.u <= cell.utterance.label_count;
     return cell;
 }
 
@@ -104,12 +86,12 @@ DEVICE int column_of(const Batch& batch, int emission, int label) {
 DEVICE double bonus(const Batch& batch, int emission, const Cell& cell) {
     if (emission >= TOKEN_EMISSIONS) return 0;
     if (emission != LABEL) return -batch.sigma;
-    return batch.delay_penalty * (0.5 * (cell.utterance.frames - 1) - cell.t) - batch.sigma;
+    return batch.delay_penalty * (0.5 * (cell.utterance.frame_count - 1) - cell.t) - batch.sigma;
 }
 
 // The last frame that the arc can leave.
 DEVICE int last_frame_of(const Arc& arc, const Utterance& utterance) {
-    return utterance.frames - (arc.dt == 0 ? 1 : arc.dt + !arc.may_end);
+    return utterance.frame_count - (arc.dt == 0 ? 1 : arc.dt + !arc.may_end);
 }
 
 // Whether the arc can leave (t, u). If so, every emission that it reads has been written.
@@ -129,8 +111,8 @@ DEVICE double score_of(const Batch& batch, const Arc& arc, long long source) {
 // The probability that a path takes the arc from (t, u), given that log_total is finite.
 DEVICE real posterior(const Batch& batch, const Arc& arc, const Cell& cell, int u, double log_total) {
     if (!leaves(arc, cell.utterance, cell.t, u)) return 0;
-    const long long source = batch.slot(cell.b, cell.t, u);
-    const double after = batch.beta[source + batch.slot(0, arc.dt, arc.du)];
+    const long long source = slot_of(batch, cell.b, cell.t, u);
+    const double after = batch.beta[source + slot_of(batch, 0, arc.dt, arc.du)];
     const real through = real(batch.alpha[source] - log_total + score_of(batch, arc, source) + after);
     return exponential(smaller(through, real(0)));  // Rounding in a huge loss must not become a huge gradient.
 }

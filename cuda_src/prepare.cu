@@ -3,31 +3,23 @@
 // it is null, is raised for that and for a label that is the blank: whatever the host's checks would report.
 // Launch with grid = (batch, any) and BLOCK threads; the second axis only shares out the filling of a band.
 
-// A vector or matrix of integers. Strides are in bytes; `size` is in bytes, and negative for a signed type.
-struct Integers {
-    const char* address;
-    long long row_stride, column_stride, size;
-
-    DEVICE long long at(int row, int column = 0) const {
-        const char* item = address + row * row_stride + column * column_stride;
-        switch (size) {
-            case -4: return *(const int*)item;
-            case -2: return *(const short*)item;
-            case -1: return *(const signed char*)item;
-            case 1: return *(const unsigned char*)item;
-            case 2: return *(const unsigned short*)item;
-            case 4: return *(const unsigned*)item;
-            default: return *(const long long*)item;  // A uint64 past 2^63 turns negative: out of range still.
-        }
+DEVICE long long at(const Integers& array, int row, int column = 0) {
+    const long long index = row * array.row_stride + column * array.column_stride;
+    switch (array.size) {
+        case -4: return ((const int*)array.address)[index];
+        case -2: return ((const short*)array.address)[index];
+        case -1: return ((const signed char*)array.address)[index];
+        case 1: return ((const unsigned char*)array.address)[index];
+        case 2: return ((const unsigned short*)array.address)[index];
+        case 4: return ((const unsigned*)array.address)[index];
+        default: return ((const long long*)array.address)[index];  // A uint64 past 2^63 is negative: out of range still.
     }
-};
-
-struct Transcripts { Integers targets, logit_lengths, target_lengths, band_starts; };
+}
 
 // CTC's class 0 is the blank, and class k is label k - 1. next_same[k] is the next k with the same column,
 // or 0 if there is none; it is complemented where an earlier k has that column too.
 DEVICE void link_equal_labels(const Batch& batch, int b, int labels) {
-    const int* label = batch.labels + batch.label_index(b, 0);
+    const int* label = labels_of(batch, b);
     for (int k = threadIdx.x; k <= labels; k += BLOCK) {
         const int column = k ? label[k - 1] : batch.blank;
         bool seen = k && column == batch.blank;
@@ -37,7 +29,7 @@ DEVICE void link_equal_labels(const Batch& batch, int b, int labels) {
             if (other > k) next = other;
             seen |= other < k;
         }
-        batch.next_same[batch.label_index(b, k)] = seen ? ~next : next;
+        next_same_of(batch, b)[k] = seen ? ~next : next;
     }
 }
 
@@ -55,27 +47,27 @@ prepare(Batch batch, Transcripts given, int columns, int* flag) {
     }
     if (blockIdx.y) return;
 
-    const int most = min(batch.most_labels, columns);
-    const long long given_frames = given.logit_lengths.at(b), given_labels = given.target_lengths.at(b);
-    bool bad = given_frames < 0 || given_frames > batch.frames || given_labels < 0 || given_labels > most;
-    const int frames = bad ? batch.frames : int(given_frames), labels = bad ? most : int(given_labels);
+    const int most = min(batch.max_labels, columns);
+    const long long given_frames = at(given.logit_lengths, b), given_labels = at(given.target_lengths, b);
+    bool bad = given_frames < 0 || given_frames > batch.max_frames || given_labels < 0 || given_labels > most;
+    const int frames = bad ? batch.max_frames : int(given_frames), labels = bad ? most : int(given_labels);
 
-    for (int u = threadIdx.x; u <= batch.most_labels; u += BLOCK) {
-        long long label = u < labels ? given.targets.at(b, u) : -1;
+    for (int u = threadIdx.x; u <= batch.max_labels; u += BLOCK) {
+        long long label = u < labels ? at(given.targets, b, u) : -1;
         const bool big_blank = label < batch.blank && label >= batch.blank - BIG_BLANKS;
         if (flag && label == batch.blank) *flag = 1;
         if (u < labels && (label < 0 || label >= batch.tokens || big_blank)) bad = true, label = 0;
-        batch.labels[batch.label_index(b, u)] = int(label);
+        labels_of(batch, b)[u] = int(label);
     }
-    for (int t = threadIdx.x; batch.band_starts && t < batch.frames; t += BLOCK) {
-        long long start = t < frames ? given.band_starts.at(b, t) : 0;
-        if (start < 0 || start > batch.most_labels) bad = true, start = 0;
-        batch.band_starts[(long long)b * batch.frames + t] = int(start);
+    for (int t = threadIdx.x; batch.band_starts && t < batch.max_frames; t += BLOCK) {
+        long long start = t < frames ? at(given.band_starts, b, t) : 0;
+        if (start < 0 || start > batch.max_labels) bad = true, start = 0;
+        batch.band_starts[(long long)b * batch.max_frames + t] = int(start);
     }
     if (batch.first_rows) {  // The host has checked the lengths of packed rows.
         long long rows = 0;
         for (int earlier = threadIdx.x; earlier < b; earlier += BLOCK)
-            rows += given.logit_lengths.at(earlier) * (given.target_lengths.at(earlier) + 1);
+            rows += at(given.logit_lengths, earlier) * (at(given.target_lengths, earlier) + 1);
         rows = block_sum(rows, partial_sums);
         if (threadIdx.x == 0) batch.first_rows[b] = rows;
     }

@@ -75,7 +75,7 @@ DEVICE void store(const Batch& batch, int b, int t, int u, Emissions emissions) 
         batch.utterances[b].bad = 1;  // Flagged here, since the cell may lie on no path.
         emissions.of[e] = -infinity();
     }
-    batch.emissions[batch.slot(b, t, u)] = emissions;
+    batch.emissions[slot_of(batch, b, t, u)] = emissions;
 }
 
 DEVICE void store_transducer(const Batch& batch, const Cell& cell, const real* picks, Norm tokens) {
@@ -92,9 +92,9 @@ DEVICE void store_transducer(const Batch& batch, const Cell& cell, const real* p
     store(batch, cell.b, cell.t, cell.u, emissions);
 }
 
-// One warp writes all the nodes of a CTC frame; _topology.py says what their three arcs emit.
+// One warp writes all the nodes of a CTC frame; _core/graph.py says what their three arcs emit.
 DEVICE void store_ctc(const Batch& batch, const Cell& cell, const Stored* x, Norm norm) {
-    const int* labels = batch.labels + batch.label_index(cell.b, 0);
+    const int* labels = labels_of(batch, cell.b);
     const double blank = log_softmax(widen(x[batch.blank]), norm), forbidden = -infinity();
     for (int node = threadIdx.x % 32; node <= last_node(cell.utterance); node += 32) {
         const int column = labels[node / 2];
@@ -125,7 +125,7 @@ score(Batch batch, const Stored* logits, const long long* chosen, long long coun
     int label = -1;
     if (!CTC && cell.live) {
         const Stored* x = logits + (long long)threadIdx.x * classes;
-        label = batch.labels[batch.label_index(cell.b, cell.u)];
+        label = labels_of(batch, cell.b)[cell.u];
 #pragma unroll
         for (int e = 0; e < EMISSIONS; ++e)
             if (e != LABEL || label >= 0) picked[e] = x[column_of(batch, e, label)];

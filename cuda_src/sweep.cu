@@ -4,7 +4,6 @@
 // thread for each position of a level, `ring_levels` may be a power of two beyond any arc's reach, with that many
 // levels of doubles in shared memory. Otherwise it is 0.
 
-constexpr int SWEEP_THREADS = 512;
 // A level takes less time than a load from global memory, so emissions are fetched this many levels ahead.
 constexpr int AHEAD = ARCS * TERMS <= 2 ? 4 : ARCS * TERMS <= 4 ? 2 : 1;
 // With more arcs than this, the registers cannot hold a level in advance.
@@ -51,13 +50,13 @@ struct Track {
 
     DEVICE Track(const Batch& batch, const Utterance& utterance, int position, double* ring, int ring_levels)
         : batch(batch), ring(ring), ring_mask(ring_levels - 1), position(position) {
-        const bool by_t = batch.by_frame();
-        const int last = last_node(utterance), extent = by_t ? utterance.frames : last;
+        const bool by_t = by_frame(batch);
+        const int last = last_node(utterance), extent = by_t ? utterance.frame_count : last;
         pitch = by_t ? batch.u_stride : batch.t_stride;
-        last_level = utterance.frames + SKEW * last;
+        last_level = utterance.frame_count + SKEW * last;
         is_origin = position == (forward ? 0 : extent);
         slot = blockIdx.x * batch.slots + position;
-        node_levels = position > extent ? 0 : 1 + (by_t ? last : utterance.frames);
+        node_levels = position > extent ? 0 : 1 + (by_t ? last : utterance.frame_count);
 #pragma unroll
         for (int k = 0; k < ARCS; ++k) {
             const Arc arc = arc_at(k);
@@ -82,7 +81,7 @@ struct Track {
         for (int k = 0; k < ARCS; ++k) {
             const Arc arc = arc_at(k);
             const bool exists = unsigned(level - first_arc_level[k]) < arc_levels[k];
-            const long long source = forward ? own - batch.slot(0, arc.dt, arc.du) : own;
+            const long long source = forward ? own - slot_of(batch, 0, arc.dt, arc.du) : own;
 #pragma unroll
             for (int i = 0; i < TERMS; ++i)
                 if (i < arc.terms) terms.of[k][i] = exists ? term_of(batch, arc, i, source) : double(-infinity());
@@ -97,7 +96,7 @@ struct Track {
         for (int k = 0; k < ARCS; ++k) {
             const Arc arc = arc_at(k);
             if (in_ring) paths.of[k] += ring[((step - arc.dt - SKEW * arc.du) & ring_mask) * pitch + neighbours[k]];
-            else if (paths.of[k] > -infinity()) paths.of[k] += node[TOWARD * batch.slot(0, arc.dt, arc.du)];
+            else if (paths.of[k] > -infinity()) paths.of[k] += node[TOWARD * slot_of(batch, 0, arc.dt, arc.du)];
         }
         double value = combine(paths);
         if (step == 0 && is_origin) value = 0;
@@ -140,8 +139,8 @@ DEVICE void sweep_narrow(const Batch& batch, const Utterance& utterance, double*
 // Any size: threads stride over a level, and earlier levels are read from global memory.
 template <bool forward>
 DEVICE void sweep_wide(const Batch& batch, const Utterance& utterance) {
-    const int last = last_node(utterance), extent = batch.by_frame() ? utterance.frames : last;
-    for (int step = 0; step <= utterance.frames + SKEW * last; ++step) {
+    const int last = last_node(utterance), extent = by_frame(batch) ? utterance.frame_count : last;
+    for (int step = 0; step <= utterance.frame_count + SKEW * last; ++step) {
         for (int position = threadIdx.x; position <= extent; position += blockDim.x) {
             const Track<forward, false> track(batch, utterance, position, nullptr, 0);
             track.visit(step, add_up(track.fetch(step)));

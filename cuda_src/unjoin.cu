@@ -44,10 +44,10 @@ unjoin(Joiner joiner, const Stored* __restrict__ d_hidden, real* d_encoder, real
     const long long predictor_rows = (long long)joiner.batch * joiner.width;
     const bool for_predictor = blockIdx.x < predictor_rows;
     const long long row = for_predictor ? blockIdx.x : blockIdx.x - predictor_rows;
-    const int own_axis = for_predictor ? joiner.width : joiner.frames;
-    const int other_axis = for_predictor ? joiner.frames : joiner.width;
+    const int own_axis = for_predictor ? joiner.width : joiner.max_frames;
+    const int other_axis = for_predictor ? joiner.max_frames : joiner.width;
     const int b = int(row / own_axis), position = int(row % own_axis);
-    const long long per_utterance = (long long)joiner.frames * joiner.width, first_cell = b * per_utterance;
+    const long long per_utterance = (long long)joiner.max_frames * joiner.width, first_cell = b * per_utterance;
     real* total = for_predictor ? d_predictor : d_encoder;
     if (!total || joiner.cells[0] >= first_cell + per_utterance || joiner.cells[joiner.count - 1] < first_cell) return;
     total += row * joiner.size;

@@ -4,7 +4,7 @@ The differentiable PyTorch forms are in :mod:`cupy_rnnt.torch`, and other librar
 :mod:`cupy_rnnt.compat`. Importing this package imports neither CuPy nor PyTorch.
 """
 
-from cupy_rnnt._api import (
+from cupy_rnnt._arrays.functions import (
     ctc_loss,
     ctc_loss_and_grad,
     rnnt_align,
@@ -12,15 +12,15 @@ from cupy_rnnt._api import (
     rnnt_loss_and_grad,
     rnnt_occupancy,
 )
-from cupy_rnnt._api_joiners import (
+from cupy_rnnt._arrays.joiners import (
     additive_rnnt_loss,
     additive_rnnt_loss_and_grad,
     choose_band_starts,
     joint_rnnt_loss,
     joint_rnnt_loss_and_grad,
 )
+from cupy_rnnt._arrays.plot import plot_alignment
 from cupy_rnnt._losses import Alignment
-from cupy_rnnt._plot import plot_alignment
 from cupy_rnnt._topology import TDT, MultiBlank
 
 __version__ = "0.1.0"

@@ -1,287 +1,289 @@
-"""The CUDA backend: which kernels run, in what shape, on which buffers."""
+"""The CUDA backend: it fills sizes and addresses into a plan, and launches."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Generic
 
-from cupy_rnnt._arrays import FLOAT_SIZES, Array, Arrays, sum_type
-from cupy_rnnt._backend import PAIRS, SAFE_SUM, Joiner, Saved, Scaling, record_size, tie_tolerance
-from cupy_rnnt._cuda import tuning
-from cupy_rnnt._cuda.kernels import BATCH, BLOCK, JOIN_LANES, SIDES, Variant, pack
-from cupy_rnnt._options import REDUCTIONS
-from cupy_rnnt._problem import Problem
-from cupy_rnnt._topology import skewed
-
-# Runs (variant, grid, threads, packed arguments, shared bytes) on the caller's device and stream.
-Launcher = Callable[[Variant, tuple[int, ...], int, tuple[Any, ...], int], None]
+from cupy_rnnt._core.graph import skewed
+from cupy_rnnt._core.interfaces import Array, Gpu, Joiner
+from cupy_rnnt._core.options import REDUCTIONS
+from cupy_rnnt._core.problem import TRANSCRIPTS, Problem
+from cupy_rnnt._core.records import OCCUPANCY, PAIRS, GradientProblem, tie_tolerance
+from cupy_rnnt._core.specs import sum_type
+from cupy_rnnt._cuda import structs, tuning
+from cupy_rnnt._cuda.driver import Driver
+from cupy_rnnt._cuda.kernels import BLOCK, JOIN_LANES
+from cupy_rnnt._cuda.plan import Plan, plan_for, workspace
 
 _INTEGER_SIZES = {f"{sign}int{8 * size}": size if sign else -size for sign in ("", "u") for size in (1, 2, 4, 8)}
+_NO_INTEGERS = structs.Integers(0, 0, 0, 0)
+_NULL = dict.fromkeys(structs.Batch._fields[: structs.Batch._fields.index("rows")], 0)
 _BAND_FILL_BLOCKS = 16
+_pack_batch = structs.layout_of(structs.Batch).pack
 
 
-class Lattice:
-    """The forward pass's working memory: one allocation, carved into the buffers of ``struct Batch``."""
+class Lattice(Generic[Array]):
+    """The forward pass's working memory: one allocation, carved into the buffers of ``Batch``."""
 
-    def __init__(self, arrays: Arrays, problem: Problem) -> None:
-        self.problem, self.real = problem, sum_type(problem.dtype)
-        graph, batch = problem.graph, problem.batch
-        self.layout = skewed(graph, problem.frames, problem.width)
-        nodes = batch * self.layout.levels * self.layout.positions
-        label_bytes = 4 * batch * (problem.labels + 1)
-        sizes = (
-            16 * batch,
-            label_bytes,
-            0 if problem.transcripts.band_starts is None else 4 * batch * problem.frames,
-            8 * batch * problem.packed,
-            label_bytes * graph.ctc,
-            2 * FLOAT_SIZES[self.real] * problem.rows,
-            8 * graph.emissions * nodes,
-            8 * nodes,
-            8 * nodes,
+    def __init__(self, device: Gpu[Array], problem: Problem) -> None:
+        self.problem, self.stream = problem, device.stream()
+        self.plan = plan_for(tuning.CURRENT, problem.dtype, problem.real, problem.classes, problem.graph)
+        options, width = problem.options, problem.width
+        levels, self.positions, t_stride, u_stride = skewed(problem.graph, problem.max_frames, width)
+        offsets, size = workspace(problem, levels * self.positions)
+        self.memory = device.empty((size,), "uint8")
+        base = device.address(self.memory)
+        self.fields = structs.Batch(
+            **(_NULL | {name: base + offset for name, offset in offsets.items()}),
+            rows=problem.rows,
+            slots=levels * self.positions,
+            sigma=options.sigma,
+            delay_penalty=options.delay_penalty,
+            fastemit_lambda=options.fastemit_lambda,
+            batch=problem.batch,
+            max_frames=problem.max_frames,
+            span=problem.span,
+            max_labels=problem.max_labels,
+            width=width,
+            t_stride=t_stride,
+            u_stride=u_stride,
+            tokens=problem.tokens,
+            blank=problem.blank,
+            from_log_probs=options.from_log_probs,
         )
-        offsets, total = [], 0
-        for size in sizes:
-            offsets.append(total)
-            total += (size + 127) & -128
-        self.memory = arrays.empty((total,), "uint8")
-        base = arrays.address(self.memory)
-        self.buffers = [base + offset if size else 0 for offset, size in zip(offsets, sizes, strict=True)]
-        self.fields = self.fields_for(problem)
-
-    def fields_for(self, problem: Problem) -> Any:
-        """``struct Batch``, with the rows laid out as in ``problem``."""
-        utterances, labels, band_starts, first_rows, *others = self.buffers
-        options, layout = problem.options, self.layout
-        fields = (
-            *(utterances, labels),
-            0 if problem.transcripts.band_starts is None else band_starts,
-            first_rows if problem.packed else 0,
-            *others,
-            *(problem.rows, layout.levels * layout.positions),
-            *(options.sigma, options.delay_penalty, options.fastemit_lambda),
-            *(problem.batch, problem.frames, problem.span, problem.labels, problem.width),
-            *(layout.t_stride, layout.u_stride, problem.tokens, problem.blank, options.from_log_probs),
-        )
-        return BATCH(fields)
+        self.batch = _pack_batch(self.fields)
 
 
-class CudaBackend:
-    """Implements :class:`cupy_rnnt._backend.Backend`. Every buffer comes from the caller's library."""
+class CudaBackend(Generic[Array]):
+    """Implements ``Backend``. Every buffer comes from the caller's library, and every launch is on its stream."""
 
     chunk_bytes = 128 << 20
+    queues = True
 
-    def __init__(self, arrays: Arrays, launcher: Launcher) -> None:
-        self.arrays, self._launcher = arrays, launcher
+    def __init__(self, device: Gpu[Array], driver: Driver) -> None:
+        self.device, self.driver = device, driver
+
+    def scope(self) -> AbstractContextManager[object]:
+        return self.driver.scope()
 
     def _launch(
         self,
-        variant: Variant,
+        name: str,
+        plan: Plan,
+        stream: int,
         grid: tuple[int, ...],
-        arguments: Sequence[Any],
         threads: int = BLOCK,
         shared: int = 0,
+        /,
+        **given: Any,
     ) -> None:
         if grid[0]:  # CuPy would run one block.
-            self._launcher(variant, grid, threads, pack(variant.name, arguments), shared)
+            variant, converters = plan.kernels[name]
+            arguments = tuple([convert(given[parameter]) for parameter, convert in converters])
+            self.driver.launch(variant, grid, threads, arguments, shared, stream)
 
     def _address(self, buffer: Array | None) -> int:
-        return 0 if buffer is None else self.arrays.address(buffer)
+        return 0 if buffer is None else self.device.address(buffer)
 
-    def _logits(self, logits: Array, rows: Array | None) -> int:
-        """Chosen rows come in a buffer of ours; a whole layout is the caller's."""
-        return self.arrays.share(logits) if rows is None else self.arrays.address(logits)
+    def _integers(self, array: Array | None) -> structs.Integers:
+        if array is None:
+            return _NO_INTEGERS
+        address, strides = self.device.view(array)
+        return structs.Integers(address, strides[0], strides[-1], _INTEGER_SIZES[self.device.spec(array).dtype])
 
-    def lattice(self, problem: Problem) -> Lattice:
-        lattice = Lattice(self.arrays, problem)
-        integers: list[int] = []
-        for array in problem.transcripts:
-            if array is None:
-                integers += (0, 0, 0, 0)
-            else:
-                address, strides = self.arrays.view(array)
-                integers += (address, strides[0], strides[-1], _INTEGER_SIZES[self.arrays.dtype(array)])
-        grid = problem.batch, 1 if problem.transcripts.band_starts is None else _BAND_FILL_BLOCKS
-        flag = problem.deferred and problem.deferred.flag
-        arguments = lattice.fields, integers, problem.transcripts.targets.shape[1], flag.address if flag else 0
-        self._launch(Variant("prepare", "float32", problem.graph), grid, arguments)
+    def lattice(self, problem: Problem, transcripts: Mapping[str, Array]) -> Lattice[Array]:
+        lattice = Lattice(self.device, problem)
+        given = structs.Transcripts(*[self._integers(transcripts.get(name)) for name in TRANSCRIPTS])
+        flag = self.driver.flag() if problem.options.check else None
+        grid = problem.batch, _BAND_FILL_BLOCKS if problem.banded else 1
+        arguments = {
+            "given": given,
+            "columns": problem.target_columns,
+            "flag": flag.lower(lattice.stream) if flag else 0,
+        }
+        self._launch("prepare", lattice.plan, lattice.stream, grid, batch=lattice.batch, **arguments)
         if flag:
-            flag.post()
+            flag.post(lattice.stream)
         return lattice
 
-    def score(self, lattice: Lattice, logits: Array, rows: Array | None = None) -> None:
+    def has_doubts(self) -> bool:
+        return self.driver.flag().is_raised()
+
+    def score(self, lattice: Lattice[Array], logits: Array, rows: Array | None = None) -> None:
+        problem, plan = lattice.problem, lattice.plan
+        logits = self.device.contiguous(logits)
+        count = problem.rows if rows is None else rows.shape[0]
+        reads_whole_rows = problem.graph.ctc or not problem.options.from_log_probs
+        tile = plan.score_tile if reads_whole_rows else BLOCK
+        self._launch(
+            "score",
+            plan,
+            lattice.stream,
+            (-(-count // tile),),
+            batch=lattice.batch,
+            logits=self.device.share(logits) if rows is None else self.device.address(logits),
+            chosen=self._address(rows),
+            count=count,
+            classes=logits.shape[-1],
+            tile=tile,
+            lanes=plan.score_lanes,
+        )
+
+    def _sweep(self, lattice: Lattice[Array], plan: Plan, directions: int) -> None:
+        threads, ring = plan.tuning.sweep_shape(lattice.positions, lattice.problem.graph.reach)
+        grid, shared = (lattice.problem.batch, directions), 8 * ring * lattice.positions
+        self._launch("sweep", plan, lattice.stream, grid, threads, shared, batch=lattice.batch, ring_levels=ring)
+
+    def sum_paths(self, lattice: Lattice[Array], results: Mapping[str, Array]) -> None:
+        problem, batch = lattice.problem, lattice.batch
+        addresses = {name: self.device.address(array) for name, array in results.items()}
+        rows = problem.rows if "records" in results or "weights" in results else 0
+        if "occupancy" in results:  # It has a row for every cell, whatever the layout of the logits.
+            rows = problem.batch * problem.max_frames * problem.width
+            batch = lattice.fields._replace(band_starts=0, first_rows=0, rows=rows, span=problem.width)
+        self._sweep(lattice, lattice.plan, 2 if rows else 1)
+        self._launch(
+            "finish",
+            lattice.plan,
+            lattice.stream,
+            (1 + -(-rows * (32 if problem.graph.ctc else 1) // BLOCK),),
+            batch=batch,
+            reduction=REDUCTIONS.index(problem.options.reduction),
+            zero_infinity=problem.options.zero_infinity,
+            loss=addresses.get("loss", 0),
+            factor=addresses.get("factor", 0),
+            records=addresses.get("records", 0),
+            occupancies=addresses.get("occupancy", 0),
+            weights=addresses.get("weights", 0),
+        )
+
+    def best_paths(self, lattice: Lattice[Array], results: Mapping[str, Array]) -> None:
         problem = lattice.problem
-        logits = self.arrays.contiguous(logits)
-        count, classes = problem.rows if rows is None else rows.shape[0], logits.shape[-1]
-        tile, lanes = tuning.score_shape(classes * FLOAT_SIZES[problem.dtype])
-        if problem.options.from_log_probs and not problem.graph.ctc:
-            tile = BLOCK  # No row is read whole.
-        arguments = (
-            lattice.fields,
-            self._logits(logits, rows),
-            self._address(rows),
-            count,
-            classes,
-            tile,
-            lanes,
-        )
-        self._launch(Variant("score", problem.dtype, problem.graph), (-(-count // tile),), arguments)
-
-    def sweep(self, lattice: Lattice, save: bool) -> tuple[Array, Saved | None]:
-        problem, arrays = lattice.problem, self.arrays
-        self._recur(lattice, directions=1 + save)
-        loss = arrays.empty((problem.batch,) if problem.options.reduction == "none" else (), lattice.real)
-        if not save:
-            self._finish(lattice, problem, loss=loss)
-            return loss, None
-        records = arrays.empty((problem.rows, record_size(problem.graph, problem.labels)), lattice.real)
-        factor = arrays.empty((1,), lattice.real)
-        self._finish(lattice, problem, loss, factor, records)
-        return loss, Saved(records, factor)
-
-    def _recur(self, lattice: Lattice, directions: int, viterbi: bool = False) -> None:
-        problem, positions = lattice.problem, lattice.layout.positions
-        threads, ring = tuning.sweep_shape(positions, problem.graph.reach)
-        variant = Variant("sweep", lattice.real, problem.graph, viterbi)
-        self._launch(variant, (problem.batch, directions), (lattice.fields, ring), threads, 8 * ring * positions)
-
-    def _finish(
-        self,
-        lattice: Lattice,
-        problem: Problem,
-        loss: Array | None = None,
-        factor: Array | None = None,
-        records: Array | None = None,
-        occupancies: Array | None = None,
-    ) -> None:
-        threads = 0 if records is None and occupancies is None else problem.rows * (32 if problem.graph.ctc else 1)
-        arguments = (
-            lattice.fields if problem is lattice.problem else lattice.fields_for(problem),
-            REDUCTIONS.index(problem.options.reduction),
-            problem.options.zero_infinity,
-            *map(self._address, (loss, factor, records, occupancies)),
-        )
-        self._launch(Variant("finish", lattice.real, problem.graph), (1 + -(-threads // BLOCK),), arguments)
+        plan = plan_for(tuning.CURRENT, problem.dtype, problem.real, problem.classes, problem.graph, viterbi=True)
+        self._sweep(lattice, plan, 1)
+        arguments: dict[str, Any] = {name: self.device.address(array) for name, array in results.items()}
+        arguments |= {"columns": problem.target_columns, "tolerance": tie_tolerance(problem.real)}
+        self._launch("backtrace", plan, lattice.stream, (problem.batch,), 32, batch=lattice.batch, **arguments)
 
     def gradient(
-        self,
-        logits: Array,
-        saved: Saved,
-        scaling: Scaling,
-        out: Array | None = None,
-        rows: Array | None = None,
-    ) -> Array:
-        arrays = self.arrays
-        dtype, classes = arrays.dtype(logits), logits.shape[-1]
-        source = arrays.contiguous(logits)
-        if out is not None and arrays.is_contiguous(out):
-            grad = out
-        else:  # A copy of the logits is ours to overwrite.
-            grad = arrays.empty(logits.shape, dtype) if source is logits else source
-        upstream = stride = 0
-        if scaling.upstream is not None:
-            upstream, strides = arrays.view(scaling.upstream)
-            stride = strides[0] // FLOAT_SIZES[sum_type(dtype)] if strides else 0
-        fields = (
-            *(arrays.address(saved.records), arrays.address(saved.factor), upstream, stride),
-            *(scaling.clamp, scaling.threshold, (saved.records.shape[1] - PAIRS) // 2, scaling.tokens),
+        self, problem: GradientProblem, inputs: Mapping[str, Array], out: Array, rows: Array | None = None
+    ) -> None:
+        device, logits, classes = self.device, inputs["logits"], problem.logits.shape[-1]
+        if not device.is_contiguous(logits):
+            device.assign(out, logits)
+            logits = out
+        plan = plan_for(tuning.CURRENT, problem.logits.dtype, problem.real, classes)
+        records = device.contiguous(inputs["records"])
+        upstream, strides = device.view(inputs["upstream"]) if "upstream" in inputs else (0, ())
+        scaling = structs.Scaling(
+            records=device.address(records),
+            factor=device.address(inputs["factor"]),
+            upstream=upstream,
+            upstream_stride=strides[0] if strides else 0,
+            clamp=problem.clamp,
+            threshold=problem.threshold,
+            pairs=(problem.record_size - PAIRS) // 2,
+            tokens=problem.tokens,
         )
-        count = saved.records.shape[0] if rows is None else rows.shape[0]
-        tile = tuning.gradient_tile(classes * FLOAT_SIZES[dtype])
-        pointers = self._logits(source, rows), arrays.address(grad), self._address(rows)
-        self._launch(Variant("gradient", dtype), (-(-count // tile),), (fields, *pointers, count, classes, tile))
-        if out is None or grad is out:
-            return grad
-        arrays.assign(out, grad)
-        return out
+        count = (records if rows is None else rows).shape[0]
+        self._launch(
+            "gradient",
+            plan,
+            device.stream(),
+            (-(-count // plan.gradient_tile),),
+            scaling=scaling,
+            logits=device.share(logits) if rows is None else device.address(logits),
+            out=device.address(out),
+            chosen=self._address(rows),
+            count=count,
+            classes=classes,
+            tile=plan.gradient_tile,
+        )
 
-    def occupancy(self, lattice: Lattice) -> Array:
-        problem = lattice.problem.padded()
-        self._recur(lattice, directions=2)
-        occupancies = self.arrays.empty((problem.batch, problem.frames, problem.width), lattice.real)
-        self._finish(lattice, problem, occupancies=occupancies)
-        return occupancies
+    def _on_rows(self, name: str, lattice: Lattice[Array], threads: int, /, **given: Any) -> None:
+        """Launch at least this many threads. Arrays among the arguments go by address."""
+        given = {key: v if isinstance(v, (int, tuple)) else self.device.address(v) for key, v in given.items()}
+        self._launch(name, lattice.plan, lattice.stream, (-(-threads // BLOCK),), batch=lattice.batch, **given)
 
-    def align(self, lattice: Lattice) -> tuple[Array, Array]:
+    def _exponentiate(self, lattice: Lattice[Array], sides: Joiner[Array]) -> tuple[dict[str, Array], Any, Array]:
+        """Return the buffers of ``Sides``, the struct, and each cell's softmax sum."""
+        device, problem = self.device, lattice.problem
+        side_rows = problem.batch * (problem.max_frames + problem.width)
+        buffers = {
+            "encoder_exp": device.empty((problem.batch, problem.max_frames, problem.tokens), "float64"),
+            "predictor_exp": device.empty((problem.batch, problem.width, problem.tokens), "float64"),
+            "peaks": device.empty((side_rows,), problem.real),
+        }
+        addresses = {name: device.address(array) for name, array in buffers.items()}
+        fields = structs.Sides(
+            device.share(sides.encoder), device.share(sides.predictor), **addresses, classes=problem.classes
+        )
+        self._on_rows("additive_exp", lattice, 32 * side_rows, sides=fields)
+        return buffers, fields, device.batched_matmul(buffers["encoder_exp"], buffers["predictor_exp"].swapaxes(1, 2))
+
+    def additive_emissions(
+        self, lattice: Lattice[Array], sides: Joiner[Array], emissions: Array, targets: Array
+    ) -> None:
         problem = lattice.problem
-        self._recur(lattice, directions=1, viterbi=True)
-        frames = self.arrays.empty(problem.transcripts.targets.shape, "int64")
-        scores = self.arrays.empty((problem.batch,), lattice.real)
-        results = self._address(frames), frames.shape[1], self._address(scores)
-        arguments = lattice.fields, *results, tie_tolerance(problem.dtype)
-        self._launch(Variant("backtrace", lattice.real, problem.graph), (problem.batch,), arguments, threads=32)
-        return frames, scores
-
-    def _additive(self, name: str, lattice: Lattice, threads: int, *arguments: Any) -> None:
-        variant = Variant(name, lattice.problem.dtype, lattice.problem.graph)
-        self._launch(variant, (-(-threads // BLOCK),), (lattice.fields, *arguments))
-
-    def _exponentiate(self, lattice: Lattice, sides: tuple[Array, Array]) -> tuple[list[Array], Any, Array]:
-        """Return the buffers of ``struct Sides``, the struct, and each cell's softmax sum."""
-        arrays, problem = self.arrays, lattice.problem
-        side_rows = problem.batch * (problem.frames + problem.width)
-        exponentials = [arrays.empty((*side.shape[:2], problem.tokens), "float64") for side in sides]
-        buffers = [*map(arrays.contiguous, sides), *exponentials, arrays.empty((side_rows,), lattice.real)]
-        fields = SIDES((*map(arrays.address, buffers), SAFE_SUM, sides[0].shape[2]))
-        self._additive("additive_exp", lattice, 32 * side_rows, fields)
-        return buffers, fields, arrays.batched_matmul(exponentials[0], exponentials[1].swapaxes(1, 2))
-
-    def additive_emissions(self, lattice: Lattice, sides: tuple[Array, Array]) -> tuple[Array, Array]:
-        arrays, problem = self.arrays, lattice.problem
         _buffers, fields, sums = self._exponentiate(lattice, sides)
-        emissions = arrays.empty((*sums.shape, problem.graph.emissions), lattice.real)
-        targets = arrays.empty((problem.batch, problem.most_targets), "int64")
-        threads = max(problem.rows, problem.batch * problem.most_targets)
-        pointers = map(arrays.address, (sums, emissions, targets))
-        self._additive("additive_emit", lattice, threads, fields, *pointers, problem.most_targets)
-        return emissions, targets
+        threads = max(problem.rows, problem.batch * problem.max_targets)
+        results = {"emissions": emissions, "targets": targets, "columns": problem.max_targets}
+        self._on_rows("additive_emit", lattice, threads, sides=fields, sums=sums, **results)
 
-    def additive_gradients(self, lattice: Lattice, sides: tuple[Array, Array], d_emissions: Array) -> list[Array]:
-        arrays, problem = self.arrays, lattice.problem
+    def additive_gradients(
+        self, lattice: Lattice[Array], sides: Joiner[Array], d_emissions: Array, d_encoder: Array, d_predictor: Array
+    ) -> None:
+        device, problem = self.device, lattice.problem
         buffers, fields, ratios = self._exponentiate(lattice, sides)
-        values = arrays.empty((problem.rows, problem.graph.emissions + 1), lattice.real)
-        direct = arrays.empty((problem.rows, 2), "float64")
-        weighed = arrays.contiguous(d_emissions), ratios, values, direct
-        self._additive("additive_weigh", lattice, problem.rows, fields, *map(arrays.address, weighed))
-        products = arrays.batched_matmul(ratios, buffers[3]), arrays.batched_matmul(ratios.swapaxes(1, 2), buffers[2])
-        grads = [arrays.empty(side.shape, problem.dtype) for side in sides]
-        pointers = map(arrays.address, (values, direct, *products, *grads))
-        threads = BLOCK * problem.batch * (problem.frames + problem.width)
-        self._additive("additive_collect", lattice, threads, fields, *pointers)
-        return grads
+        shared = {
+            "sides": fields,
+            "values": device.empty((problem.rows, problem.graph.emissions + 1), problem.real),
+            "direct": device.empty((problem.rows, 2), "float64"),
+        }
+        d_emissions = device.contiguous(d_emissions)
+        self._on_rows("additive_weigh", lattice, problem.rows, d_emissions=d_emissions, sums=ratios, **shared)
+        encoder_product = device.batched_matmul(ratios, buffers["predictor_exp"])
+        predictor_product = device.batched_matmul(ratios.swapaxes(1, 2), buffers["encoder_exp"])
+        shared |= {"encoder_product": encoder_product, "predictor_product": predictor_product}
+        threads = BLOCK * problem.batch * (problem.max_frames + problem.width)
+        self._on_rows("additive_collect", lattice, threads, d_encoder=d_encoder, d_predictor=d_predictor, **shared)
 
-    def live_rows(self, lattice: Lattice) -> Array:
-        problem = lattice.problem
-        live = self.arrays.empty((problem.rows,), "bool")
-        arguments = lattice.fields, self._address(live)
-        self._launch(Variant("mark", "float32", problem.graph), (-(-problem.rows // BLOCK),), arguments)
-        return self.arrays.nonzero(live)
+    def occupancies(self, records: Array) -> Array:
+        return records[:, OCCUPANCY]
 
-    def _joiner_fields(self, joiner: Joiner, cells: Array) -> tuple[float, ...]:
-        batch, frames, size = joiner.encoder.shape
-        return (
-            *map(self._address, (joiner.encoder, joiner.predictor, cells)),
-            *(joiner.seed, 1 / (1 - joiner.dropout)),
-            *(cells.shape[0], batch, frames, joiner.predictor.shape[1], size, joiner.cutoff),
+    def live_rows(self, lattice: Lattice[Array]) -> Array:
+        live = self.device.empty((lattice.problem.rows,), "bool")
+        self._on_rows("mark", lattice, lattice.problem.rows, live=live)
+        return self.device.nonzero(live)
+
+    def _on_hidden(self, name: str, joiner: Joiner[Array], cells: Array, blocks: int, **buffers: Array | None) -> None:
+        (batch, max_frames, size), dtype = self.device.spec(joiner.encoder)
+        fields = structs.Joiner(
+            encoder=self.device.share(joiner.encoder),
+            predictor=self.device.share(joiner.predictor),
+            cells=self.device.address(cells),
+            seed=joiner.seed,
+            keep_scale=1 / (1 - joiner.dropout),
+            count=cells.shape[0],
+            batch=batch,
+            max_frames=max_frames,
+            width=joiner.predictor.shape[1],
+            size=size,
+            cutoff=joiner.cutoff,
         )
+        plan = plan_for(tuning.CURRENT, dtype, sum_type(dtype), size, None, joiner.activation)
+        addresses = {key: self._address(buffer) for key, buffer in buffers.items()}
+        self._launch(name, plan, self.device.stream(), (blocks,), joiner=fields, **addresses)
 
-    def join(self, joiner: Joiner, cells: Array, hidden: Array) -> None:
-        variant = Variant("join", self.arrays.dtype(hidden), activation=joiner.activation)
-        arguments = self._joiner_fields(joiner, cells), self._address(hidden)
-        self._launch(variant, (-(-JOIN_LANES * cells.shape[0] // BLOCK),), arguments)
+    def join(self, joiner: Joiner[Array], cells: Array, hidden: Array) -> None:
+        self._on_hidden("join", joiner, cells, -(-JOIN_LANES * cells.shape[0] // BLOCK), hidden=hidden)
 
     def unjoin(
-        self,
-        joiner: Joiner,
-        cells: Array,
-        d_hidden: Array,
-        d_encoder: Array | None,
-        d_predictor: Array | None,
+        self, joiner: Joiner[Array], cells: Array, d_hidden: Array, d_encoder: Array | None, d_predictor: Array | None
     ) -> None:
-        batch, frames, _ = joiner.encoder.shape
-        variant = Variant("unjoin", self.arrays.dtype(d_hidden), activation=joiner.activation)
-        arguments = (
-            self._joiner_fields(joiner, cells),
-            *map(self._address, (d_hidden, d_encoder, d_predictor)),
+        blocks = joiner.encoder.shape[0] * (joiner.encoder.shape[1] + joiner.predictor.shape[1])
+        self._on_hidden(
+            "unjoin", joiner, cells, blocks, d_hidden=d_hidden, d_encoder=d_encoder, d_predictor=d_predictor
         )
-        self._launch(variant, (batch * (frames + joiner.predictor.shape[1]),), arguments)

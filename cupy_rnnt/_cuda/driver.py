@@ -1,24 +1,24 @@
-"""Everything that touches CuPy: importing it, compiling, launching, and its arrays."""
+"""Importing CuPy, and compiling and launching with it."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
-from collections.abc import Sequence
+import threading
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from cupy_rnnt import _dlpack, _halves
-from cupy_rnnt._arrays import Array, Arrays, View
-from cupy_rnnt._cuda.kernels import COMPILE_OPTIONS, Variant, source_of
+from cupy_rnnt._cuda.kernels import Variant
+from cupy_rnnt._cuda.source import COMPILE_OPTIONS, source_of
 
 INSTALL_ADVICE = (
-    'In a checkout of cupy_rnnt, run pip install ".[cuda12]" or pip install ".[cuda13]". Take the CUDA version '
-    "of your PyTorch (torch.version.cuda), or else the one that nvidia-smi shows."
+    'In a checkout of cupy_rnnt, run pip install ".[cuda12]" or ".[cuda13]", for the CUDA version that nvidia-smi '
+    "shows. Beside PyTorch, take its torch.version.cuda, and name it too, so that it keeps its libraries: "
+    '".[torch,cuda13]".'
 )
+_PORTABLE = 1  # cudaHostAllocPortable
 _ADVICE = {
     "InsufficientDriver": "Install an NVIDIA driver: 525 or later for CUDA 12, 580 or later for CUDA 13.",
     "NoDevice": "No GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES.",
@@ -48,21 +48,6 @@ def cupy() -> Any:
     return cupy
 
 
-_reached_in: set[int] = set()  # Process ids, because a forked child loses the driver.
-
-
-def device(gpu: int | None) -> contextlib.AbstractContextManager[object]:
-    """The context in which a GPU is CuPy's current one."""
-    if os.getpid() not in _reached_in:
-        runtime = cupy().cuda.runtime
-        try:
-            runtime.getDevice()
-        except Exception as error:
-            raise RuntimeError(f"cupy_rnnt's CuPy cannot reach GPU {gpu}. {explain(error)}") from error
-        _reached_in.add(os.getpid())
-    return cupy().cuda.Device(gpu)  # type: ignore[no-any-return]
-
-
 def cache_folder() -> Path:
     return Path(os.environ.get("CUPY_CACHE_DIR") or Path.home() / ".cupy" / "kernel_cache")
 
@@ -73,90 +58,101 @@ def _kernel(variant: Variant) -> Any:
     return cupy().RawModule(code=source_of(variant), options=COMPILE_OPTIONS).get_function(variant.name)
 
 
-class Stream(NamedTuple):
+class _Stream(NamedTuple):
     """All that a launch reads of a stream."""
 
     ptr: int
 
 
-def launch(
-    stream: Stream | None,
-    variant: Variant,
-    grid: tuple[int, ...],
-    threads: int,
-    arguments: tuple[Any, ...],
-    shared: int,
-) -> None:
-    """Run a kernel on the current device, and on CuPy's current stream unless one is given."""
-    cupy()
-    try:
-        _kernel(variant)(grid, (threads,), arguments, shared_mem=shared, stream=stream)
-    except Exception as error:
-        raise RuntimeError(
-            f"cupy_rnnt could not compile or launch its {variant.name} kernel. {explain(error)}\n"
-            "python -m cupy_rnnt checks the installation."
-        ) from error
+class Flag(Protocol):
+    """A word of host memory that a kernel can set, and the host can read without waiting for later kernels."""
+
+    def lower(self, stream: int) -> int:
+        """Return its address."""
+
+    def post(self, stream: int) -> None:
+        """Note that the kernel has been launched."""
+
+    def is_raised(self) -> bool:
+        """Wait for that kernel, and return whether it set the word."""
 
 
-def address_of(capsule: object) -> int:
-    """Where the data behind a DLPack capsule starts."""
-    return int(cupy().from_dlpack(capsule).data.ptr)
+class Driver(Protocol):
+    def scope(self) -> contextlib.AbstractContextManager[object]: ...
+    def flag(self) -> Flag:
+        """This thread's flag."""
+
+    def launch(
+        self,
+        variant: Variant,
+        grid: tuple[int, ...],
+        threads: int,
+        arguments: tuple[Any, ...],
+        shared: int,
+        stream: int,
+    ) -> None: ...
 
 
-def check_same_gpu(name: str, gpu: int, expected: int | None) -> None:
-    if gpu != expected:
-        raise ValueError(f"{name} is on GPU {gpu}, but the logits are on GPU {expected}. Put them on the same one.")
+class _PinnedFlag:
+    """A GPU reaches pinned memory at the host's own address. It is never freed, since a kernel may be late."""
+
+    def __init__(self) -> None:
+        self.runtime = cupy().cuda.runtime
+        self.address: int = self.runtime.hostAlloc(4, _PORTABLE)
+        self.word = ctypes.c_int32.from_address(self.address)
+        self.event = cupy().cuda.Event(disable_timing=True)
+
+    def lower(self, stream: int) -> int:
+        if self.runtime.streamIsCapturing(stream):
+            raise RuntimeError("check=True waits for the GPU, which a CUDA graph cannot do. Pass check=False.")
+        self.word.value = 0
+        return self.address
+
+    def post(self, stream: int) -> None:
+        self.runtime.eventRecord(self.event.ptr, stream)
+
+    def is_raised(self) -> bool:
+        self.runtime.eventSynchronize(self.event.ptr)
+        return bool(self.word.value)
 
 
-class CupyArrays(Arrays):
-    """CuPy arrays on one GPU. bfloat16 is held as plain 16-bit words, which every CuPy can move."""
+class CupyDriver:
+    """One GPU."""
 
     def __init__(self, gpu: int) -> None:
-        self.xp, self.gpu = cupy(), gpu
+        self.gpu, self._process = gpu, 0
+        self._flags: dict[int, _PinnedFlag] = {}
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
-        return device(self.gpu)
+        cuda = cupy().cuda
+        if self._process != os.getpid():  # A forked child loses the driver.
+            try:
+                cuda.runtime.getDevice()
+            except Exception as error:
+                raise RuntimeError(f"cupy_rnnt's CuPy cannot reach GPU {self.gpu}. {explain(error)}") from error
+            self._process = os.getpid()
+        return cuda.Device(self.gpu)  # type: ignore[no-any-return]
 
-    def adopt(self, name: str, array: Any) -> Array:
-        native = isinstance(array, self.xp.ndarray)
-        gpu = array.device.id if native else _dlpack.gpu_of(name, array)
-        if gpu is None:
-            return _dlpack.to_numpy(name, array)
-        check_same_gpu(name, gpu, self.gpu)
-        if not native:
-            return _dlpack.consume(name, array, self.xp.from_dlpack)
-        return array.view(_halves.BFLOAT16) if self.dtype(array) == "bfloat16" else array
+    def flag(self) -> Flag:
+        thread = threading.get_ident()
+        return self._flags.get(thread) or self._flags.setdefault(thread, _PinnedFlag())
 
-    def contiguous(self, array: Array) -> Array:
-        return array if array.flags.c_contiguous else _words(array).copy(order="C").view(array.dtype)
-
-    def is_contiguous(self, array: Array) -> bool:
-        return bool(array.flags.c_contiguous)
-
-    def assign(self, target: Array, source: Array) -> None:
-        _words(target)[...] = _words(source)
-
-    def zeros(self, shape: Sequence[int], dtype: str) -> Array:
-        return (
-            self.xp.zeros(shape, "uint16").view(_halves.BFLOAT16)
-            if dtype == "bfloat16"
-            else self.xp.zeros(shape, dtype)
-        )
-
-    def to_host(self, array: Array) -> Array:
-        return array if isinstance(array, np.ndarray) else array.get()
-
-    def to_device(self, array: Array) -> Array:
-        if not isinstance(array, np.ndarray):
-            return array
-        return self.xp.asarray(_words(array), order="C").view(array.dtype)
-
-    def overlap(self, first: Array, second: Array) -> bool:
-        return bool(self.xp.may_share_memory(first, second))
-
-    def view(self, array: Array) -> View:
-        return View(array.data.ptr, array.strides)
+    def launch(
+        self,
+        variant: Variant,
+        grid: tuple[int, ...],
+        threads: int,
+        arguments: tuple[Any, ...],
+        shared: int,
+        stream: int,
+    ) -> None:
+        try:
+            _kernel(variant)(grid, (threads,), arguments, shared_mem=shared, stream=_Stream(stream))
+        except Exception as error:
+            raise RuntimeError(
+                f"cupy_rnnt could not compile or launch its {variant.name} kernel. {explain(error)}\n"
+                "python -m cupy_rnnt checks the installation."
+            ) from error
 
 
-def _words(array: Array) -> Array:
-    return array.view("uint16") if array.dtype == _halves.BFLOAT16 else array
+driver_for = functools.cache(CupyDriver)

@@ -1,151 +1,70 @@
-"""Each kernel's source, assembled for one variant, and the signature that Python launches it with."""
+"""One entry for each kernel: the headers that it needs, what is compiled into it, and its parameters."""
 
 from __future__ import annotations
 
-import functools
-import struct
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
+from cupy_rnnt._core.graph import Graph
+from cupy_rnnt._cuda.structs import Batch, Joiner, Scaling, Sides, Transcripts
 
-from cupy_rnnt._arrays import sum_type
-from cupy_rnnt._backend import ACTIVATIONS
-from cupy_rnnt._topology import Graph
+BLOCK = 256  # Threads per block, unless a kernel says otherwise.
+SWEEP_THREADS = 512
+JOIN_LANES = 8  # Threads per cell: enough to fill a cache line, and few enough to share the index arithmetic.
 
-BLOCK = 256  # As in common.cuh.
-SWEEP_THREADS = 512  # As in sweep.cu.
-JOIN_LANES = 8  # As in join.cu.
-COMPILE_OPTIONS = ("--std=c++17",)
+POINTER, LONG, INT, DOUBLE = "pointer", "long long", "int", "double"
 
 
-class Struct:
-    """A C struct that is passed by value. Fields are ``struct`` codes, and leave no gaps."""
-
-    def __init__(self, name: str, **fields: str) -> None:
-        self.name, self.fields = name, fields
-        self.layout = struct.Struct("@" + "".join(fields.values()) + "0q")
-        self.dtype = np.dtype((np.void, self.layout.size))
-
-    def __call__(self, values: Any) -> Any:
-        """Pack the fields' values, unless they are packed already."""
-        return values if isinstance(values, np.ndarray) else np.frombuffer(self.layout.pack(*values), self.dtype)
-
-
-def _fields(code: str, names: str) -> dict[str, str]:
-    return dict.fromkeys(names.split(), code)
-
-
-BATCH = Struct(
-    "Batch",
-    **_fields("Q", "utterances labels band_starts first_rows next_same norms emissions alpha beta"),
-    **_fields("q", "rows slots"),
-    **_fields("d", "sigma delay_penalty fastemit_lambda"),
-    **_fields("i", "batch frames span most_labels width t_stride u_stride tokens blank from_log_probs"),
-)
-TRANSCRIPTS = Struct("Transcripts", **_fields("Qqqq", "targets logit_lengths target_lengths band_starts"))
-SCALING = Struct(
-    "Scaling",
-    **_fields("Q", "records factor upstream"),
-    **_fields("q", "upstream_stride"),
-    **_fields("d", "clamp threshold"),
-    **_fields("i", "pairs tokens"),
-)
-JOINER = Struct(
-    "Joiner",
-    **_fields("Q", "encoder predictor cells seed"),
-    **_fields("d", "keep_scale"),
-    **_fields("i", "count batch frames width size"),
-    **_fields("I", "cutoff"),
-)
-SIDES = Struct("Sides", **_fields("Q", "encoder predictor encoder_exp predictor_exp peaks"), safe_sum="d", classes="q")
-
-# CuPy checks nothing: it hands a kernel a NumPy scalar's bytes, and, fastest, a Python int as 64 bits.
-POINTER, LONG, INT, DOUBLE = int, int, np.int32, np.float64
-SIGNATURES: dict[str, tuple[Callable[[Any], Any], ...]] = {
-    "prepare": (BATCH, TRANSCRIPTS, INT, POINTER),
-    "score": (BATCH, POINTER, POINTER, LONG, INT, INT, INT),
-    "sweep": (BATCH, INT),
-    "backtrace": (BATCH, POINTER, INT, POINTER, DOUBLE),
-    "finish": (BATCH, INT, INT, POINTER, POINTER, POINTER, POINTER),
-    "gradient": (SCALING, POINTER, POINTER, POINTER, LONG, INT, INT),
-    "additive_exp": (BATCH, SIDES),
-    "additive_emit": (BATCH, SIDES, POINTER, POINTER, POINTER, INT),
-    "additive_weigh": (BATCH, SIDES, *[POINTER] * 4),
-    "additive_collect": (BATCH, SIDES, *[POINTER] * 6),
-    "mark": (BATCH, POINTER),
-    "join": (JOINER, POINTER),
-    "unjoin": (JOINER, POINTER, POINTER, POINTER),
-}
+class Kernel(NamedTuple):
+    headers: tuple[str, ...]
+    compiled: tuple[str, ...]  # The fields of a Variant that it depends on.
+    parameters: dict[str, str | type]
 
 
 class Variant(NamedTuple):
     """What is compiled into a kernel. Shapes and options are arguments, so a new batch never recompiles."""
 
     name: str
-    dtype: str  # Of the caller's floats; of the sums, for a kernel that reads none of them.
+    stored: str | None = None  # The type of the caller's floats.
+    real: str = "float32"
     graph: Graph | None = None
     viterbi: bool = False
     activation: str | None = None
 
 
-def pack(name: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([convert(value) for convert, value in zip(SIGNATURES[name], arguments, strict=True)])
+def _pointers(names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), POINTER)
 
 
-@functools.cache
-def source_of(variant: Variant) -> str:
-    """One self-contained string, because CuPy's disk cache does not notice a change in an included file."""
-    lines = [f"using real = {'double' if sum_type(variant.dtype) == 'float64' else 'float'};"]
-    files = ["common.cuh"]
-    additive = variant.name.startswith("additive")
-    if additive or variant.name in ("score", "gradient", "join", "unjoin"):
-        lines.append(f"#define STORED {variant.dtype}")
-    if variant.graph is not None:
-        lines += _topology_constants(variant.graph)
-        lines.append(f"constexpr bool VITERBI = {int(variant.viterbi)};")
-        files.append("lattice.cuh")
-    if additive:
-        files.append("additive.cuh")
-    if variant.activation is not None:
-        lines.append(f"constexpr int ACTIVATION = {ACTIVATIONS.index(variant.activation)};")
-        files.append("joiner.cuh")
-    for file in (*files, f"{variant.name}.cu"):
-        lines += [f'#line 1 "{file}"', (source_folder() / file).read_text(encoding="utf-8")]
-    return "\n".join(lines)
+def _on_lattice(compiled: str, headers: str = "", **parameters: str | type) -> Kernel:
+    return Kernel(("lattice.cuh", *headers.split()), ("graph", *compiled.split()), {"batch": Batch, **parameters})
 
 
-def source_folder() -> Path:
-    package = Path(__file__).parents[1]
-    installed = package / "cuda_src"
-    return installed if installed.is_dir() else package.parent / "cuda_src"  # The latter in a checkout.
+def _additive(**parameters: str) -> Kernel:
+    return _on_lattice("stored real", "additive.cuh", sides=Sides, **parameters)
 
 
-def _topology_constants(graph: Graph) -> list[str]:
-    def braces(*items: object) -> str:
-        return "{" + ", ".join(map(str, items)) + "}"
+def _hidden(pointers: str) -> Kernel:
+    return Kernel(("joiner.cuh",), ("stored", "real", "activation"), {"joiner": Joiner, **_pointers(pointers)})
 
-    rows = [
-        braces(
-            arc.dt,
-            arc.du,
-            int(arc.may_end),
-            len(arc.terms),
-            *(braces(*c) for c in zip(*arc.terms, strict=True)),
-        )
-        for arc in graph.arcs
-    ]
-    constants = {
-        "ARCS": len(graph.arcs),
-        "TERMS": max(len(arc.terms) for arc in graph.arcs),
-        "EMISSIONS": graph.emissions,
-        "BIG_BLANKS": graph.big_blanks,
-        "DURATIONS": graph.durations,
-        "SKEW": graph.skew,
-        "CTC": int(graph.ctc),
-    }
-    return [
-        f"#define ARC_TABLE {', '.join(rows)}",
-        *(f"constexpr int {k} = {v};" for k, v in constants.items()),
-    ]
+
+KERNELS = {
+    "prepare": _on_lattice("", given=Transcripts, columns=INT, flag=POINTER),
+    "score": _on_lattice("stored real", **_pointers("logits chosen"), count=LONG, classes=INT, tile=INT, lanes=INT),
+    "sweep": _on_lattice("real viterbi", ring_levels=INT),
+    "backtrace": _on_lattice("real", frames=POINTER, columns=INT, scores=POINTER, tolerance=DOUBLE),
+    "finish": _on_lattice(
+        "real", reduction=INT, zero_infinity=INT, **_pointers("loss factor records occupancies weights")
+    ),
+    "gradient": Kernel(
+        (),
+        ("stored", "real"),
+        {"scaling": Scaling, **_pointers("logits out chosen"), "count": LONG, "classes": INT, "tile": INT},
+    ),
+    "additive_exp": _additive(),
+    "additive_emit": _additive(**_pointers("sums emissions targets"), columns=INT),
+    "additive_weigh": _additive(**_pointers("d_emissions sums values direct")),
+    "additive_collect": _additive(**_pointers("values direct encoder_product predictor_product d_encoder d_predictor")),
+    "mark": _on_lattice("", live=POINTER),
+    "join": _hidden("hidden"),
+    "unjoin": _hidden("d_hidden d_encoder d_predictor"),
+}

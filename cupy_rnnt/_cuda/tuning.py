@@ -1,17 +1,41 @@
-"""Launch parameters, in one table that the benchmark's ``--tune`` sweeps."""
+"""Launch parameters, as one value that the benchmark's ``--tune`` varies."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from cupy_rnnt._cuda.kernels import BLOCK, SWEEP_THREADS
 
-PARAMETERS = {
-    "score_lane_bytes": 128,  # A row gets the fewest threads that leave each at most this much of it.
-    "score_fewest_lanes": 2,
-    "score_tile_bytes": 128 << 10,  # Logits per block.
-    "gradient_tile_bytes": 32 << 10,
-    "sweep_threads": SWEEP_THREADS,
-    "ring_bytes": 48 << 10,  # The most shared memory that every GPU gives without being asked.
-}
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+class Tuning(NamedTuple):
+    score_lane_bytes: int = 128  # A row gets the fewest threads that leave each at most this much of it.
+    score_fewest_lanes: int = 2
+    score_tile_bytes: int = 128 << 10  # Logits per block.
+    gradient_tile_bytes: int = 32 << 10
+    sweep_threads: int = SWEEP_THREADS
+    ring_bytes: int = 48 << 10  # The most shared memory that every GPU gives without being asked.
+
+    def score_shape(self, row_bytes: int) -> tuple[int, int]:
+        """Return the rows per block and the threads per row."""
+        lanes = min(32, max(_power_of_two(-(-row_bytes // self.score_lane_bytes)), self.score_fewest_lanes))
+        at_once = BLOCK // lanes
+        return min(BLOCK, at_once * max(1, self.score_tile_bytes // (at_once * row_bytes))), lanes
+
+    def gradient_tile(self, row_bytes: int) -> int:
+        return min(BLOCK, max(1, self.gradient_tile_bytes // row_bytes))
+
+    def sweep_shape(self, positions: int, reach: int) -> tuple[int, int]:
+        """Return the threads per block, and the levels to keep in shared memory: 0 if they do not fit."""
+        levels = _power_of_two(reach + 1)
+        threads = min(-(-positions // 32) * 32, self.sweep_threads)
+        return threads, levels if positions <= threads and 8 * levels * positions <= self.ring_bytes else 0
+
+
+CURRENT = Tuning()  # Read at every call, and part of a plan's key.
 CANDIDATES = {
     "score_lane_bytes": (32, 64, 128, 256, 512),
     "score_fewest_lanes": (1, 2, 4, 8),
@@ -19,26 +43,3 @@ CANDIDATES = {
     "gradient_tile_bytes": (8 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10),
     "sweep_threads": (128, 256, 512),
 }
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
-def score_shape(row_bytes: int) -> tuple[int, int]:
-    """Return the rows per block and the threads per row."""
-    wanted = _power_of_two(-(-row_bytes // PARAMETERS["score_lane_bytes"]))
-    lanes = min(32, max(wanted, PARAMETERS["score_fewest_lanes"]))
-    at_once = BLOCK // lanes
-    return min(BLOCK, at_once * max(1, PARAMETERS["score_tile_bytes"] // (at_once * row_bytes))), lanes
-
-
-def gradient_tile(row_bytes: int) -> int:
-    return min(BLOCK, max(1, PARAMETERS["gradient_tile_bytes"] // row_bytes))
-
-
-def sweep_shape(positions: int, reach: int) -> tuple[int, int]:
-    """Return the threads per block, and the levels to keep in shared memory: 0 if they do not fit."""
-    levels = _power_of_two(reach + 1)
-    threads = min(-(-positions // 32) * 32, PARAMETERS["sweep_threads"])
-    return threads, levels if positions <= threads and 8 * levels * positions <= PARAMETERS["ring_bytes"] else 0

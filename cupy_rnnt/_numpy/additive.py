@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cupy_rnnt._arrays import Arrays
-from cupy_rnnt._backend import SAFE_SUM, Joiner
+from cupy_rnnt._core.graph import LABEL
+from cupy_rnnt._core.interfaces import Device, Joiner
+from cupy_rnnt._core.records import SAFE_SUM
 from cupy_rnnt._numpy import joiner, pool
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Indices
-from cupy_rnnt._topology import LABEL
 
 _LOWEST = np.finfo(np.float64).min  # Peaks stay finite, because -inf - -inf is NaN.
 
@@ -20,19 +20,19 @@ class _Softmax:
     """Every cell's softmax over some ``classes``, of which the ``fixed`` ones are the cell's ``emissions``."""
 
     def __init__(
-        self, arrays: Arrays, lattice: Lattice, sides: tuple[Floats, Floats], classes: slice, fixed: slice, first: int
+        self, device: Device[Floats], lattice: Lattice, sides: Joiner[Floats], classes: slice, fixed: slice, first: int
     ) -> None:
-        self.arrays, self.classes, self.fixed = arrays, classes, fixed
+        self.classes, self.fixed = classes, fixed
         shifted = []
-        for logits, counts in zip(sides, (lattice.frames, lattice.counts + 1), strict=True):
-            wide = np.array(arrays.cast(logits[..., classes], "float64"), order="C")
+        for logits, counts in ((sides.encoder, lattice.frame_counts), (sides.predictor, lattice.label_counts + 1)):
+            wide = np.array(device.cast(logits[..., classes], "float64"), order="C")
             wide[np.arange(wide.shape[1]) >= counts[:, None]] = 0
             wide -= wide.max(axis=2, keepdims=True, initial=_LOWEST)
             shifted.append(wide)
         self.encoder, self.predictor = shifted
         self.emissions = slice(first, first + self.encoder[..., fixed].shape[2])
         self.encoder_exp, self.predictor_exp = np.exp(self.encoder), np.exp(self.predictor)
-        self.sums = arrays.batched_matmul(self.encoder_exp, self.predictor_exp.swapaxes(1, 2))
+        self.sums = device.batched_matmul(self.encoder_exp, self.predictor_exp.swapaxes(1, 2))
         self.unsafe = np.flatnonzero((self.sums < SAFE_SUM) & lattice.live())
 
     def direct(self) -> Iterator[tuple[Indices, Floats, Floats]]:
@@ -47,44 +47,41 @@ class _Softmax:
             yield cells, exponentials / sums, (peaks + np.log(sums))[:, 0]
 
 
-def _softmaxes(arrays: Arrays, lattice: Lattice, sides: tuple[Floats, Floats]) -> Iterator[_Softmax]:
+def _softmaxes(device: Device[Floats], lattice: Lattice, sides: Joiner[Floats]) -> Iterator[_Softmax]:
     """The tokens' softmax, and then any durations'."""
     problem, graph = lattice.problem, lattice.problem.graph
     blanks = slice(problem.blank - graph.big_blanks, problem.blank + 1)
-    yield _Softmax(arrays, lattice, sides, slice(problem.tokens), blanks, LABEL + 1)
-    if graph.durations:
-        first = graph.emissions - graph.durations
-        yield _Softmax(arrays, lattice, sides, slice(problem.tokens, None), slice(None), first)
+    yield _Softmax(device, lattice, sides, slice(problem.tokens), blanks, LABEL + 1)
+    if graph.duration_count:
+        yield _Softmax(device, lattice, sides, slice(problem.tokens, None), slice(None), graph.token_emissions)
 
 
-def emissions(arrays: Arrays, lattice: Lattice, sides: tuple[Floats, Floats]) -> Floats:
-    out = np.zeros(lattice.scores.shape, lattice.real)
-    for softmax in _softmaxes(arrays, lattice, sides):
+def emissions(device: Device[Floats], lattice: Lattice, sides: Joiner[Floats], out: Floats) -> None:
+    for softmax in _softmaxes(device, lattice, sides):
         log_sums = np.log(softmax.sums)
         for cells, _, direct in softmax.direct():
             log_sums.reshape(-1)[cells] = direct
         if softmax.emissions.start == LABEL + 1:
-            b, u = np.nonzero(lattice.columns[..., LABEL] >= 0)
-            labels = lattice.columns[b, u, LABEL]
+            b, u = np.nonzero(lattice.columns[LABEL] >= 0)
+            labels = lattice.columns[LABEL, b, u]
             logits = softmax.encoder[b, :, labels] + softmax.predictor[b, u, labels, None]
             out[b, :, u, LABEL] = logits - log_sums[b, :, u]
         logits = softmax.encoder[:, :, None, softmax.fixed] + softmax.predictor[:, None, :, softmax.fixed]
         out[..., softmax.emissions] = logits - log_sums[..., None]
     np.copyto(out, 0, where=~lattice.live()[..., None])
-    return out
 
 
-def gradients(arrays: Arrays, lattice: Lattice, sides: tuple[Floats, Floats], d_emissions: Floats) -> list[Floats]:
-    labels = lattice.columns[..., LABEL]
+def gradients(device: Device[Floats], lattice: Lattice, sides: Joiner[Floats], d_emissions: Floats) -> list[Floats]:
+    labels = lattice.columns[LABEL]
     grad = np.where(lattice.live(), np.moveaxis(d_emissions, 3, 0), np.float64(0)).astype(np.float64, order="C")
     grad[LABEL].swapaxes(1, 2)[labels < 0] = 0
-    results = [np.empty(side.shape, lattice.real) for side in sides]
-    for softmax in _softmaxes(arrays, lattice, sides):
+    results = [np.empty(side.shape, lattice.real) for side in (sides.encoder, sides.predictor)]
+    for softmax in _softmaxes(device, lattice, sides):
         has_label = softmax.emissions.start == LABEL + 1
         occupancy = -grad[softmax.emissions.start - has_label : softmax.emissions.stop].sum(axis=0)
         ratios = np.where(softmax.sums < SAFE_SUM, 0, occupancy / softmax.sums)
-        d_encoder = arrays.batched_matmul(ratios, softmax.predictor_exp)
-        d_predictor = arrays.batched_matmul(ratios.swapaxes(1, 2), softmax.encoder_exp)
+        d_encoder = device.batched_matmul(ratios, softmax.predictor_exp)
+        d_predictor = device.batched_matmul(ratios.swapaxes(1, 2), softmax.encoder_exp)
         d_encoder *= softmax.encoder_exp
         d_predictor *= softmax.predictor_exp
         for cells, probabilities, _ in softmax.direct():
@@ -92,7 +89,7 @@ def gradients(arrays: Arrays, lattice: Lattice, sides: tuple[Floats, Floats], d_
             joiner.unjoin(Joiner(softmax.encoder, softmax.predictor), cells, terms, d_encoder, d_predictor, threads=1)
         if has_label:  # A matmul scatters repeated labels in a fixed order.
             one_hot = (labels[..., None] == np.arange(d_encoder.shape[2])).astype(np.float64)
-            d_encoder += arrays.batched_matmul(grad[LABEL], one_hot)
+            d_encoder += device.batched_matmul(grad[LABEL], one_hot)
             d_predictor += grad[LABEL].sum(axis=1)[..., None] * one_hot
         d_encoder[..., softmax.fixed] += np.moveaxis(grad[softmax.emissions].sum(axis=3), 0, 2)
         d_predictor[..., softmax.fixed] += np.moveaxis(grad[softmax.emissions].sum(axis=2), 0, 2)

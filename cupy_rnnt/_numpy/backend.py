@@ -2,151 +2,173 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 
 import numpy as np
 
-from cupy_rnnt._arrays import Array, Arrays
-from cupy_rnnt._backend import OCCUPANCY, UTTERANCE, Joiner, Saved, Scaling, record_size, tie_tolerance
-from cupy_rnnt._numpy import additive
+from cupy_rnnt._core.interfaces import Device, Joiner
+from cupy_rnnt._core.problem import Problem
+from cupy_rnnt._core.records import OCCUPANCY, UTTERANCE, GradientProblem, tie_tolerance
+from cupy_rnnt._numpy import additive, pool, records
 from cupy_rnnt._numpy import joiner as hidden_layer
-from cupy_rnnt._numpy import records as recording
+from cupy_rnnt._numpy.arcs import Trellis
 from cupy_rnnt._numpy.gradient import gradient
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Rows
 from cupy_rnnt._numpy.score import score
 from cupy_rnnt._numpy.sweep import backtrace, sweep
-from cupy_rnnt._numpy.trellis import Trellis
-from cupy_rnnt._problem import Problem
 
 # Utterances are swept together, to share NumPy's calls, until their lattices hold this many nodes.
 _GROUP_NODES = 1 << 20
 
 
 class NumpyBackend:
-    """Implements :class:`cupy_rnnt._backend.Backend`."""
+    """Implements ``Backend``."""
 
     chunk_bytes = 16 << 20
+    queues = False
 
-    def __init__(self, arrays: Arrays) -> None:
-        self.arrays = arrays
+    def __init__(self, device: Device[Floats], threads: int) -> None:
+        self.device, self.threads = device, threads
 
-    def lattice(self, problem: Problem) -> Lattice:
-        return Lattice(problem)
+    def scope(self) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")
 
-    def score(self, lattice: Lattice, logits: Array, rows: Array | None = None) -> None:
+    def lattice(self, problem: Problem, transcripts: Mapping[str, Floats]) -> Lattice:
+        return Lattice(problem, transcripts)
+
+    def has_doubts(self) -> bool:
+        return False  # The checks have run already.
+
+    def score(self, lattice: Lattice, logits: Floats, rows: Floats | None = None) -> None:
         places = lattice.live_rows() if rows is None else (np.arange(len(rows)), lattice.cells_of(rows))
-        score(lattice, Rows(logits), *places, self.arrays.threads())
+        score(lattice, Rows(logits), *places, self.threads)
 
-    def sweep(self, lattice: Lattice, save: bool) -> tuple[Array, Saved | None]:
+    def sum_paths(self, lattice: Lattice, results: Mapping[str, Floats]) -> None:
         problem = lattice.problem
-        log_z, records = _sum_paths(lattice, save, self.arrays.threads())
-        losses = np.where(lattice.bad, np.nan, 0 - log_z)
-        if problem.options.zero_infinity:
-            losses[losses == np.inf] = 0
-        reduction = problem.options.reduction
-        divisor = {"mean": problem.batch, "token_mean": lattice.counts.sum()}.get(reduction, 1) or 1
-        loss = np.asarray(losses if reduction == "none" else losses.sum() / divisor, lattice.real)
-        if records is None:
-            return loss, None
-        records = records.reshape(-1, records.shape[-1])
-        if problem.packed or lattice.starts is not None:
+        # Each result that has a row for each row of the logits, as [fields, rows] and as [fields, B, T, W].
+        by_row = {"weights": results["weights"].T} if "weights" in results else {}
+        if "records" in results:
+            by_row["records"] = results["records"].reshape(results["records"].shape[::-1])
+        scattered = problem.packed or problem.banded
+        by_cell = {
+            name: np.zeros((len(array), *lattice.shape), lattice.real)
+            if scattered
+            else array.reshape(len(array), *lattice.shape)
+            for name, array in by_row.items()
+        }
+
+        def write(block: records.Block, weights: Floats) -> None:
+            if "occupancy" in results:
+                results["occupancy"][block] = weights[: problem.graph.token_emissions].sum(axis=0)
+            if "weights" in by_cell:
+                by_cell["weights"][(slice(None), *block)] = weights
+            if "records" in by_cell:
+                records.write(lattice, block, weights, by_cell["records"])
+
+        log_z = np.empty(problem.batch)
+        for group in _groups(problem):
+            log_z[group] = self._weigh(lattice, group, write if by_cell or "occupancy" in results else None)
+        if lattice.bad.any():
+            _spoil(lattice, results.get("occupancy"), by_cell)
+        if scattered and by_row:
             rows, cells = lattice.live_rows()
-            by_cell, records = records, np.zeros((problem.rows, records.shape[-1]), lattice.real)
-            records[rows] = by_cell.take(cells, axis=0)
-        return loss, Saved(records, np.array([1 / divisor], lattice.real))
+            for name, array in by_row.items():
+                for target, source in zip(array, by_cell[name], strict=True):
+                    target[rows] = source.take(cells)
+        if "loss" in results:
+            _reduce(lattice, log_z, results)
+
+    def _weigh(self, lattice: Lattice, group: slice, use: Callable[[records.Block, Floats], None] | None) -> Floats:
+        """Return a group's log Z, and hand the weights of its emissions to ``use``, a block at a time."""
+        trellis = Trellis(lattice, group, self.threads)
+        paths = sweep(trellis, lattice.real, with_beta=use is not None)
+        log_z = trellis.at_end(paths[0])
+        if use is not None:
+
+            def task(block: records.Block) -> None:
+                use(block.within(group), records.emission_weights(trellis, paths, log_z, block, lattice.real))
+
+            pool.for_each(records.blocks_of(trellis), self.threads, task)
+        return log_z
+
+    def best_paths(self, lattice: Lattice, results: Mapping[str, Floats]) -> None:
+        frames, scores = results["frames"], results["scores"]
+        frames[...] = -1
+        for group in _groups(lattice.problem):
+            trellis = Trellis(lattice, group, self.threads)
+            (alpha,) = sweep(trellis, None, with_beta=False)
+            scores[group] = trellis.at_end(alpha)
+            backtrace(trellis, alpha, tie_tolerance(lattice.problem.real), frames[group])
+        frames[lattice.bad], scores[lattice.bad] = -1, np.nan
 
     def gradient(
-        self,
-        logits: Array,
-        saved: Saved,
-        scaling: Scaling,
-        out: Array | None = None,
-        rows: Array | None = None,
-    ) -> Array:
-        # Fresh zeros cost nothing until they are touched, and most rows never are.
-        grad = np.zeros(logits.shape, logits.dtype) if out is None else out
-        records = saved.records if rows is None else saved.records.take(rows, axis=0)
-        if len(records):
-            gradient(Rows(logits), records, saved.factor, scaling, Rows(grad), out is None, self.arrays.threads())
-        return grad
+        self, problem: GradientProblem, inputs: Mapping[str, Floats], out: Floats, rows: Floats | None = None
+    ) -> None:
+        fields = inputs["records"].reshape(inputs["records"].shape[::-1])
+        if out.size:
+            fields, scales = (
+                fields if rows is None else fields.take(rows, axis=1),
+                inputs["factor"] * inputs.get("upstream", 1),
+            )
+            gradient(problem, Rows(inputs["logits"]), fields, scales, Rows(out), self.threads)
 
-    def occupancy(self, lattice: Lattice) -> Array:
-        _, records = _sum_paths(lattice, True, self.arrays.threads())
-        assert records is not None
-        return records[..., OCCUPANCY].copy()
+    def additive_emissions(self, lattice: Lattice, sides: Joiner[Floats], emissions: Floats, targets: Floats) -> None:
+        targets[lattice.bad] = -1
+        additive.emissions(self.device, lattice, sides, emissions)
 
-    def align(self, lattice: Lattice) -> tuple[Array, Array]:
-        problem = lattice.problem
-        frames = np.full(problem.transcripts.targets.shape, -1, np.int64)
-        scores = np.empty(problem.batch, lattice.real)
-        for group, trellis in _trellises(lattice):
-            (alpha,) = sweep(trellis, None, False, self.arrays.threads())
-            scores[group] = trellis.at_end(alpha)
-            backtrace(trellis, alpha, tie_tolerance(problem.dtype), frames[group])
-        frames[lattice.bad], scores[lattice.bad] = -1, np.nan
-        return frames, scores
+    def additive_gradients(
+        self, lattice: Lattice, sides: Joiner[Floats], d_emissions: Floats, d_encoder: Floats, d_predictor: Floats
+    ) -> None:
+        grads = additive.gradients(self.device, lattice, sides, d_emissions)
+        for result, grad in zip((d_encoder, d_predictor), grads, strict=True):
+            self.device.assign(result, grad)
 
-    def additive_emissions(self, lattice: Lattice, sides: tuple[Array, Array]) -> tuple[Array, Array]:
-        targets = np.repeat(-lattice.bad.astype(np.int64)[:, None], lattice.problem.most_targets, axis=1)
-        return additive.emissions(self.arrays, lattice, sides), targets
+    def occupancies(self, records: Floats) -> Floats:
+        return np.asarray(records.reshape(records.shape[::-1])[OCCUPANCY])
 
-    def additive_gradients(self, lattice: Lattice, sides: tuple[Array, Array], d_emissions: Array) -> list[Array]:
-        return additive.gradients(self.arrays, lattice, sides, d_emissions)
-
-    def live_rows(self, lattice: Lattice) -> Array:
+    def live_rows(self, lattice: Lattice) -> Floats:
         return lattice.live_rows()[0]
 
-    def join(self, joiner: Joiner, cells: Array, hidden: Array) -> None:
-        hidden_layer.join(joiner, cells, hidden, self.arrays.threads())
+    def join(self, joiner: Joiner[Floats], cells: Floats, hidden: Floats) -> None:
+        hidden_layer.join(joiner, cells, hidden, self.threads)
 
     def unjoin(
         self,
-        joiner: Joiner,
-        cells: Array,
-        d_hidden: Array,
-        d_encoder: Array | None,
-        d_predictor: Array | None,
+        joiner: Joiner[Floats],
+        cells: Floats,
+        d_hidden: Floats,
+        d_encoder: Floats | None,
+        d_predictor: Floats | None,
     ) -> None:
-        hidden_layer.unjoin(joiner, cells, d_hidden, d_encoder, d_predictor, self.arrays.threads())
+        hidden_layer.unjoin(joiner, cells, d_hidden, d_encoder, d_predictor, self.threads)
 
 
-def _trellises(lattice: Lattice) -> Iterator[tuple[slice, Trellis]]:
-    """Yield groups of utterances, each trimmed to its longest."""
-    problem = lattice.problem
-    groups = -(-problem.batch * (problem.frames + 1) * problem.width // _GROUP_NODES)
-    step = max(1, -(-problem.batch // max(groups, 1)))
-    for start in range(0, problem.batch, step):
-        group = slice(start, min(start + step, problem.batch))
-        frames, counts = lattice.frames[group], lattice.counts[group]
-        length, width = frames.max(), counts.max() + 1
-        if problem.graph.ctc:
-            scores = lattice.scores[group, :length, 0, :width]
-            emissions = recording.ctc_emissions(scores, lattice.columns[group, 0, :width])
-            yield group, Trellis(problem.graph, emissions, frames, 2 * counts)
-        else:
-            scores = lattice.scores[group, :length, :width]
-            for which, bonus in lattice.bonuses(group, length):
-                scores[..., which] += bonus
-            yield group, Trellis(problem.graph, list(scores.transpose(3, 0, 1, 2)), frames, counts)
+def _groups(problem: Problem) -> Iterator[slice]:
+    count = -(-problem.batch * (problem.max_frames + 1) * problem.width // _GROUP_NODES)
+    step = max(1, -(-problem.batch // max(count, 1)))
+    return (slice(start, min(start + step, problem.batch)) for start in range(0, problem.batch, step))
 
 
-def _sum_paths(lattice: Lattice, save: bool, threads: int) -> tuple[Floats, Floats | None]:
-    """Return log Z and, if asked, a record for each cell."""
-    problem = lattice.problem
-    log_z = np.empty(problem.batch)
-    shape = (*lattice.peaks.shape, record_size(problem.graph, problem.labels))
-    records = None
-    for group, trellis in _trellises(lattice):
-        directions = sweep(trellis, lattice.real, save, threads)
-        log_z[group] = trellis.at_end(directions[0])
-        if save and trellis.length:
-            records = np.zeros(shape, lattice.real) if records is None else records  # Late, to keep the peak down.
-            recording.write(lattice, group, trellis, directions[0], directions[1], records, threads)
-    if not save:
-        return log_z, None
-    records = np.zeros(shape, lattice.real) if records is None else records
-    if lattice.bad.any():
-        records[lattice.bad, ..., OCCUPANCY] = np.where(lattice.live()[lattice.bad], np.nan, 0)
-        records[lattice.bad, ..., UTTERANCE] = np.flatnonzero(lattice.bad)[:, None, None]
-    return log_z, records
+def _spoil(lattice: Lattice, occupancy: Floats | None, by_cell: Mapping[str, Floats]) -> None:
+    """Put NaN in the live cells of the bad utterances."""
+    spoilt = np.where(lattice.live()[lattice.bad], np.nan, 0)
+    if occupancy is not None:
+        occupancy[lattice.bad] = spoilt
+    if "weights" in by_cell:
+        by_cell["weights"][:, lattice.bad] = spoilt
+    if "records" in by_cell:
+        by_cell["records"][OCCUPANCY, lattice.bad] = spoilt
+        by_cell["records"][UTTERANCE, lattice.bad] = np.flatnonzero(lattice.bad)[:, None, None]
+
+
+def _reduce(lattice: Lattice, log_z: Floats, results: Mapping[str, Floats]) -> None:
+    options = lattice.problem.options
+    losses = np.where(lattice.bad, np.nan, 0 - log_z)
+    if options.zero_infinity:
+        losses[losses == np.inf] = 0
+    divisor = {"mean": len(losses), "token_mean": lattice.label_counts.sum()}.get(options.reduction, 1) or 1
+    results["loss"][...] = losses if options.reduction == "none" else losses.sum() / divisor
+    if "factor" in results:
+        results["factor"][...] = 1 / divisor

@@ -4,40 +4,38 @@ from __future__ import annotations
 
 import numpy as np
 
-from cupy_rnnt._backend import INVERSE_SUM, OCCUPANCY, PAIRS, PEAK, UTTERANCE, Scaling
+from cupy_rnnt._core.records import INVERSE_SUM, OCCUPANCY, PAIRS, PEAK, UTTERANCE, GradientProblem
 from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.rows import Floats, Rows
 
 
-def gradient(
-    logits: Rows, records: Floats, factor: Floats, scaling: Scaling, out: Rows, zeroed: bool, threads: int
-) -> None:
-    """``zeroed`` says that ``out`` already holds zeros, so that skipped rows need not be touched."""
-    scales = np.atleast_1d(factor if scaling.upstream is None else factor * scaling.upstream)
-    matters = ~(records[:, OCCUPANCY] <= scaling.threshold)
+def gradient(problem: GradientProblem, logits: Rows, records: Floats, scales: Floats, out: Rows, threads: int) -> None:
+    """``records`` is [fields, rows], and ``scales`` has one number, or one for each utterance."""
+    matters = ~(records[OCCUPANCY] <= problem.threshold)
     if not scales.all():
-        matters &= scales.take(records[:, UTTERANCE].astype(np.intp), mode="clip") != 0
+        matters &= scales.take(records[UTTERANCE].astype(np.intp), mode="clip") != 0
     rows = np.flatnonzero(matters)
-    classes, clamp = logits.columns, scaling.clamp
+    classes, clamp = logits.columns, problem.clamp
 
     def write(span: slice) -> None:
         chosen = rows[span]
-        fields = records.take(chosen, axis=0)
-        scale = scales.take(fields[:, UTTERANCE].astype(np.intp), mode="clip")
-        scale[np.isnan(fields[:, OCCUPANCY])] = np.nan
-        peaks, gains = fields[:, PEAK], fields[:, OCCUPANCY] * fields[:, INVERSE_SUM]
-        read, shifted = fields[:, INVERSE_SUM].any(), peaks.any()
-        columns, values = fields[:, PAIRS::2].astype(np.intp), fields[:, PAIRS + 1 :: 2]
+        fields = records.take(chosen, axis=1)
+        scale = scales.take(fields[UTTERANCE].astype(np.intp), mode="clip")
+        scale[np.isnan(fields[OCCUPANCY])] = np.nan
+        peaks, gains = fields[PEAK], fields[OCCUPANCY] * fields[INVERSE_SUM]
+        read, shifted = fields[INVERSE_SUM].any(), peaks.any()
+        columns, values = fields[PAIRS::2].astype(np.intp), fields[PAIRS + 1 :: 2]
         if clamp < np.inf:
-            values = np.where(columns < scaling.tokens, np.clip(values, -clamp, clamp), values)
+            values = np.where(columns < problem.tokens, np.clip(values, -clamp, clamp), values)
         else:
             gains *= scale
-        values = values * scale[:, None]
+        values = values * scale
 
         # One spare element behind the block takes the pairs that are unused.
         size = min(len(chosen), pool.block_rows(classes))
         buffer = np.empty(size * classes + 1, logits.real)
-        places = np.where(columns < 0, -1, columns + (np.arange(len(chosen)) % size * classes)[:, None])
+        places = columns + np.resize(np.arange(0, size * classes, classes), len(chosen))
+        places[columns < 0] = -1
         for block in pool.blocks(len(chosen), classes):
             grad = buffer[: (block.stop - block.start) * classes].reshape(-1, classes)
             if not read:
@@ -52,10 +50,10 @@ def gradient(
             if read and clamp < np.inf:
                 np.minimum(grad, clamp, out=grad)
                 grad *= scale[block, None]
-            buffer[places[block]] = values[block]
+            buffer[places[:, block]] = values[:, block]
             out.write(chosen[block], grad)
 
     pool.for_each_span(len(rows), classes, threads, write)
-    if not zeroed and len(rows) < len(records):
+    if problem.overwrite and len(rows) < len(matters):
         skipped = np.flatnonzero(~matters)
         pool.for_each_span(len(skipped), classes, threads, lambda span: out.clear(skipped[span]))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from cupy_rnnt._backend import Joiner
+from cupy_rnnt._core.interfaces import Joiner
 from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.rows import Floats, Indices
 
 Words = NDArray[np.uint32]
 
 
-def join(joiner: Joiner, cells: Indices, hidden: Floats, threads: int) -> None:
+def join(joiner: Joiner[Floats], cells: Indices, hidden: Floats, threads: int) -> None:
     def task(span: slice) -> None:
         for block in pool.blocks(span.stop - span.start, hidden.shape[1]):
             out = hidden[span][block]
@@ -24,7 +24,7 @@ def join(joiner: Joiner, cells: Indices, hidden: Floats, threads: int) -> None:
 
 
 def unjoin(
-    joiner: Joiner,
+    joiner: Joiner[Floats],
     cells: Indices,
     d_hidden: Floats,
     d_encoder: Floats | None,
@@ -68,14 +68,14 @@ def _matrix(array: Floats) -> Floats:
     return array.reshape(array.shape[0] * array.shape[1], array.shape[2])
 
 
-def _sources(joiner: Joiner, cells: Indices) -> tuple[Indices, Indices]:
+def _sources(joiner: Joiner[Floats], cells: Indices) -> tuple[Indices, Indices]:
     """Each cell's row in the flattened encoder and predictor."""
     width = joiner.predictor.shape[1]
     frames, u = np.divmod(cells, width)
     return frames, frames // joiner.encoder.shape[1] * width + u
 
 
-def _activate(joiner: Joiner, cells: Indices, out: Floats) -> None:
+def _activate(joiner: Joiner[Floats], cells: Indices, out: Floats) -> None:
     frames, positions = _sources(joiner, cells)
     _matrix(joiner.encoder).take(frames, axis=0, out=out, mode="clip")
     out += _matrix(joiner.predictor).take(positions, axis=0)
@@ -89,7 +89,7 @@ def _activate(joiner: Joiner, cells: Indices, out: Floats) -> None:
         np.reciprocal(out, out=out)
 
 
-def _slope(joiner: Joiner, cells: Indices, out: Floats) -> Floats:
+def _slope(joiner: Joiner[Floats], cells: Indices, out: Floats) -> Floats:
     _activate(joiner, cells, out)
     if joiner.activation == "relu":
         return out > 0
@@ -109,7 +109,7 @@ def _mix(words: Words) -> Words:
     return words
 
 
-def _drop(joiner: Joiner, cells: Indices, values: Floats) -> None:
+def _drop(joiner: Joiner[Floats], cells: Indices, values: Floats) -> None:
     """Apply the mask that (seed, b, t, u, h) determine."""
     frames, u = np.divmod(cells, joiner.predictor.shape[1])
     b, t = np.divmod(frames, joiner.encoder.shape[1])

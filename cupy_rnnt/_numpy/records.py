@@ -2,138 +2,117 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from cupy_rnnt._backend import INVERSE_SUM, OCCUPANCY, PAIRS, PEAK, UTTERANCE
+from cupy_rnnt._core.graph import BLANK, LABEL
+from cupy_rnnt._core.records import INVERSE_SUM, OCCUPANCY, PAIRS, PEAK, UTTERANCE
 from cupy_rnnt._numpy import pool
+from cupy_rnnt._numpy.arcs import Trellis, ctc_emissions
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Indices
-from cupy_rnnt._numpy.trellis import Trellis
-from cupy_rnnt._topology import BLANK, LABEL
 
 
-def write(
-    lattice: Lattice, group: slice, trellis: Trellis, alpha: Floats, beta: Floats, records: Floats, threads: int
-) -> None:
-    """Fill a group's records, a cache's worth of utterances at a time."""
-    fill = ctc_fields if lattice.problem.graph.ctc else transducer_fields
+class Block(NamedTuple):
+    """As an index: some cells of a trellis or of a lattice."""
 
-    def task(part: slice) -> None:
-        weights = emission_weights(trellis.part(part), alpha[part], beta[part], lattice.real)
-        utterances = slice(group.start + part.start, group.start + part.stop)
-        fill(lattice, utterances, weights, records[utterances, : trellis.length, : trellis.width])
+    utterances: slice
+    frames: slice
+    positions: slice
 
-    pool.for_each(pool.blocks(trellis.batch, alpha[0].size), threads, task)
+    def within(self, group: slice) -> Block:
+        """From a trellis to its lattice."""
+        return self._replace(utterances=slice(group.start + self.utterances.start, group.start + self.utterances.stop))
 
 
-def emission_weights(trellis: Trellis, alpha: Floats, beta: Floats, real: np.dtype[np.generic]) -> Floats:
-    """Return [emissions, B, T, W]: the probability that a path uses each emission; all 0 with no path."""
-    log_z = trellis.at_end(alpha)[:, None, None]
-    before = np.subtract(alpha, np.where(log_z > -np.inf, log_z, np.inf), order="C")
-    after = np.ascontiguousarray(beta)
-    weights = np.zeros((trellis.graph.emissions, trellis.batch, trellis.length, trellis.width), real)
+def blocks_of(trellis: Trellis) -> list[Block]:
+    """A cache's worth each."""
+    frames, width = trellis.max_frames, trellis.width
+    utterances = pool.blocks(trellis.batch, frames * width)
+    return [Block(b, t, slice(0, width)) for b in utterances for t in pool.blocks(frames, width)]
+
+
+def emission_weights(
+    trellis: Trellis, paths: list[Floats], log_z: Floats, block: Block, real: np.dtype[np.generic]
+) -> Floats:
+    """Return [emissions, b, t, W]: the probability that a path uses each emission; all 0 with no path."""
+    (alpha, beta), (b, t, _) = paths, block
+    before = np.subtract(alpha[block], np.where(log_z[b] > -np.inf, log_z[b], np.inf)[:, None, None], order="C")
+    after = np.ascontiguousarray(beta[b, t.start : t.stop + trellis.graph.reach])
+    weights = np.zeros((trellis.graph.emissions, *before.shape), real)
     least = -86.0 if real == np.float32 else -707.0
-    for scored in trellis.arcs:
-        through = before[scored.source] + scored.scores
-        through += after[scored.destination]
+    for arc, _, scores in trellis.arcs:
+        landing = after[:, arc.dt : arc.dt + before.shape[1], arc.du :]
+        _, frames, width = landing.shape
+        through = np.add(before[:, :frames, :width], scores[b, t][:, :frames, :width], order="C")
+        through += landing
         posterior = through.astype(real, copy=False)
         # Rounding in a huge loss must not become a huge gradient, and exp is twice as slow where it underflows.
         representable = posterior > least
         np.exp(posterior.clip(least, 0, out=posterior), out=posterior)
         posterior *= representable
-        _, frames, width = posterior.shape
-        for index, ahead in scored.arc.terms:
+        for index, ahead in arc.terms:
             weights[index, :, :frames, ahead : ahead + width] += posterior
     return weights
 
 
-def transducer_fields(lattice: Lattice, group: slice, weights: Floats, records: Floats) -> None:
-    """Fill the records [B, T, W, record] of a group of utterances."""
-    options, graph = lattice.problem.options, lattice.problem.graph
-    _, _, frames, width = weights.shape
-    tokens = graph.emissions - graph.durations
-    if options.fastemit_lambda:
-        weights[LABEL] *= 1 + options.fastemit_lambda
-    occupancy = weights[:tokens].sum(axis=0)
-    columns = lattice.columns[group, None, :width].astype(weights.dtype)
-    shared = columns[..., LABEL] == columns[..., BLANK]
-    if shared.any():
-        weights[BLANK] += weights[LABEL] * shared
-        columns[..., LABEL][shared] = -1
-
-    _common_fields(lattice, group, records)
-    records[..., OCCUPANCY] = occupancy
-    log_softmax = lattice.scores[group, :frames, :width]
-    for emissions, bonus in lattice.bonuses(group, frames):
-        log_softmax[..., emissions] -= bonus
-    for index, weight in enumerate(weights):
-        if index == tokens:
-            occupancy = weights[tokens:].sum(axis=0)
-        records[..., PAIRS + 2 * index] = columns[..., index]
-        records[..., PAIRS + 2 * index + 1] = _values(lattice, log_softmax[..., index], occupancy, weight)
+def write(lattice: Lattice, block: Block, weights: Floats, records: Floats) -> None:
+    """Fill a block of the records [fields, B, T, W]. Overwrites the weights."""
+    fields = records[:, block.utterances, block.frames, block.positions]
+    fields[UTTERANCE] = np.arange(block.utterances.start, block.utterances.stop)[:, None, None]
+    if lattice.norms is not None:
+        fields[PEAK], fields[INVERSE_SUM] = lattice.norms[0][block], lattice.norms[1][block]
+    columns = lattice.columns[:, block.utterances, None, block.positions]
+    if lattice.problem.graph.ctc:
+        weights, columns = _by_class(weights, columns[: weights.shape[3] // 2 + 1, :, 0, 0])
+        fields[PAIRS + 2 * len(columns) :: 2] = -1
+    elif lattice.problem.options.fastemit_lambda:
+        weights[LABEL] *= 1 + lattice.problem.options.fastemit_lambda
+    scores = None if lattice.norms is None else lattice.scores[(slice(len(columns)), *block)]
+    fill_pairs(fields, weights, columns, scores, lattice.problem.graph.duration_count)
+    if lattice.problem.graph.ctc:  # A path uses every live frame.
+        fields[OCCUPANCY] = fields[OCCUPANCY] > 0
 
 
-def ctc_emissions(scores: Floats, columns: Indices) -> list[Floats]:
-    """Spread the scores [B, T, U + 1] of the blank and the labels over the 2U + 1 nodes' three arcs."""
-    batch, frames, classes = scores.shape
-    stay, step, skip = np.empty((3, batch, frames, 2 * classes - 1))
-    blank, labels = scores[..., :1], scores[..., 1:]
-    stay[..., 0::2] = blank
-    stay[..., 1::2] = step[..., :-1:2] = step[..., 1::2] = skip[..., :-1:2] = labels
-    step[..., -1] = skip[..., -1] = skip[..., 1::2] = -np.inf
-    b, u = _repeats(columns)
-    step[b, :, 2 * u + 1] = scores[b, :, 0]
-    skip[b, :, 2 * u] = -np.inf
-    return [stay, step, skip]
+def fill_pairs(fields: Floats, weights: Floats, columns: Indices, scores: Floats | None, duration_count: int) -> None:
+    """Write the occupancy and the pairs, from each emission's weight, class and, if there is a softmax, score."""
+    tokens = len(weights) - duration_count
+    stop = PAIRS + 2 * len(weights)
+    np.add.reduce(weights[:tokens], out=fields[OCCUPANCY])
+    fields[PAIRS:stop:2], values = columns.astype(fields.dtype), fields[PAIRS + 1 : stop : 2]
+    if scores is None:
+        np.negative(weights, out=values)
+    else:
+        shares = scores.astype(weights.dtype)
+        np.exp(shares, out=shares)
+        shares[:tokens] *= fields[OCCUPANCY]
+        if duration_count:
+            shares[tokens:] *= weights[tokens:].sum(axis=0)
+        np.subtract(shares, weights, out=values)
+    if len(columns) > BLANK and (shared := (columns[LABEL] == columns[BLANK]) & (columns[LABEL] >= 0)).any():
+        values[BLANK] -= weights[LABEL] * shared
+        np.copyto(fields[PAIRS + 2 * LABEL], -1, where=shared)
 
 
-def ctc_fields(lattice: Lattice, group: slice, weights: Floats, records: Floats) -> None:
-    """Fill the records [B, T, 1, record] of a group of utterances, with one pair per distinct class."""
+def _by_class(weights: Floats, columns: Indices) -> tuple[Floats, Indices]:
+    """Sum CTC's weights [3, b, t, nodes] onto the first of the emissions [K, b] that has their class.
+
+    Return them as [K, b, t, 1], and the classes with -1 for the others.
+    """
+    count, batch = columns.shape
     stay, step, skip = weights
-    batch, frames, width = stay.shape
-    classes = width // 2 + 1
-    columns = lattice.columns[group, 0, :classes]
-    used = np.empty((batch, frames, classes), weights.dtype)
-    used[..., 0] = stay[..., 0::2].sum(axis=2)
-    b, u = _repeats(columns)
-    np.add.at(used[..., 0], b, step[b, :, 2 * u + 1])
-    step[b, :, 2 * u + 1] = 0
-    used[..., 1:] = stay[..., 1::2] + step[..., :-1:2] + step[..., 1::2] + skip[..., :-1:2]
-    occupancy = (used.sum(axis=2, keepdims=True) > 0).astype(weights.dtype)  # A path uses every live frame.
-    # Each class's first position takes the weights of its second occurrence, then of its third, and so on.
-    earlier = np.tril((columns[:, :, None] == columns[:, None, :]) & (columns[:, :, None] >= 0), -1)
+    used = np.empty((batch, count, weights.shape[2]), weights.dtype)
+    used[:, 0] = stay[..., 0::2].sum(axis=2)
+    b, node = np.nonzero(ctc_emissions(columns, 1) == 0)  # Between two equal labels, this step is a blank.
+    np.add.at(used[:, 0], b, step[b, :, node])
+    step[b, :, node] = 0
+    used[:, 1:] = (stay[..., 1::2] + step[..., :-1:2] + step[..., 1::2] + skip[..., :-1:2]).swapaxes(1, 2)
+    # Each class's first emission takes the weights of its second, then of its third, and so on.
+    earlier = np.tril((columns.T[:, :, None] == columns.T[:, None, :]) & (columns.T[:, :, None] >= 0), -1)
     ranks, firsts = earlier.sum(axis=2), earlier.argmax(axis=2)
     for rank in range(1, ranks.max() + 1):
         b, k = np.nonzero(ranks == rank)
-        used[b, :, firsts[b, k]] += used[b, :, k]
-
-    _common_fields(lattice, group, records)
-    records[..., OCCUPANCY] = occupancy
-    pairs = records[:, :, 0, PAIRS:]
-    pairs[..., 0::2] = -1
-    pairs[..., 0 : 2 * classes : 2] = np.where(ranks == 0, columns, -1)[:, None]
-    log_softmax = lattice.scores[group, :frames, 0, :classes]
-    pairs[..., 1 : 2 * classes : 2] = _values(lattice, log_softmax, occupancy, used)
-
-
-def _repeats(columns: Indices) -> tuple[Indices, ...]:
-    """The utterance and position of each label that the next one repeats."""
-    return np.nonzero((columns[:, 1:-1] == columns[:, 2:]) & (columns[:, 2:] >= 0))
-
-
-def _common_fields(lattice: Lattice, group: slice, records: Floats) -> None:
-    cells = group, slice(records.shape[1]), slice(records.shape[2])
-    records[..., UTTERANCE] = np.arange(group.start, group.stop)[:, None, None]
-    if not lattice.problem.options.from_log_probs:
-        records[..., PEAK] = lattice.peaks[cells]
-        np.reciprocal(lattice.sums[cells], out=records[..., INVERSE_SUM])
-
-
-def _values(lattice: Lattice, log_softmax: Floats, occupancy: Floats, weight: Floats) -> Floats:
-    if lattice.problem.options.from_log_probs:
-        return -weight
-    values = log_softmax.astype(weight.dtype)
-    np.exp(values, out=values)
-    values *= occupancy
-    values -= weight
-    return values
+        used[b, firsts[b, k]] += used[b, k]
+        used[b, k] = 0
+    return used.swapaxes(0, 1)[..., None], np.where(ranks.T == 0, columns, -1)[..., None, None]

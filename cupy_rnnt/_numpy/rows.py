@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cupy_rnnt import _halves
-from cupy_rnnt._arrays import dtype_name, sum_type
+from cupy_rnnt._core import halves
+from cupy_rnnt._core.specs import sum_type
 
 Floats = NDArray[Any]
 Indices = NDArray[np.intp]
@@ -19,7 +19,7 @@ class Rows:
     """An array seen as a matrix whose columns are its last axis. Row numbers are always ascending."""
 
     def __init__(self, array: Floats) -> None:
-        self.dtype = dtype_name(array.dtype)
+        self.dtype = halves.name_of(array.dtype)
         self.real = np.dtype(sum_type(self.dtype))
         self.half = array.itemsize == 2
         self.columns = array.shape[-1]
@@ -40,12 +40,10 @@ class Rows:
         return self.array.take(index, axis=0) if index is rows else self.array[index]
 
     def pick(self, rows: Indices, columns: Indices) -> Floats:
-        """The widened elements [rows[i], columns[i, k]]."""
+        """The widened elements [rows[i], columns[k, i]]."""
         if self.dense:
-            places = np.repeat(rows * self.columns, columns.shape[1]).reshape(columns.shape)  # Beats broadcasting.
-            places += columns
-            return self.widen(self.array.reshape(-1).take(places))
-        return self.widen(self.array[(*[axis[:, None] for axis in self._index(rows)], columns)])
+            return self.widen(self.array.reshape(-1).take(rows * self.columns + columns))
+        return self.widen(self.array[(*self._index(rows), columns)])
 
     def widen(self, stored: Floats) -> Floats:
         return _values(self.dtype).take(stored, mode="wrap") if self.half else stored
@@ -58,7 +56,7 @@ class Rows:
 
     def write(self, rows: Indices, values: Floats) -> None:
         if self.half:
-            narrow = _halves.to_float16 if self.dtype == "float16" else _halves.to_bfloat16
+            narrow = halves.to_float16 if self.dtype == "float16" else halves.to_bfloat16
             values = narrow(values).view(np.uint16)
         index = self._index(rows)
         if index is rows:
@@ -79,7 +77,7 @@ def as_items(matrix: Floats) -> Floats:
 def _values(dtype: str) -> Floats:
     """Every 16-bit pattern as a float32: a look-up is faster than NumPy's conversion."""
     bits = np.arange(1 << 16, dtype=np.uint16)
-    return bits.view(np.float16).astype(np.float32) if dtype == "float16" else _halves.from_bfloat16(bits)
+    return bits.view(np.float16).astype(np.float32) if dtype == "float16" else halves.from_bfloat16(bits)
 
 
 @functools.cache

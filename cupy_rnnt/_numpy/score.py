@@ -6,7 +6,7 @@ import numpy as np
 
 from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.lattice import Lattice
-from cupy_rnnt._numpy.rows import Floats, Indices, Rows, as_items
+from cupy_rnnt._numpy.rows import Floats, Indices, Rows
 
 # While a row's sum of exp(x) lies between these, nothing that matters has overflowed or underflowed,
 # and the row needs no maximum.
@@ -15,36 +15,35 @@ _SAFE_SUMS = 1e-15, 1e15
 
 def score(lattice: Lattice, logits: Rows, rows: Indices, cells: Indices, threads: int) -> None:
     """Score ``logits[rows[i]]`` as the cell ``cells[i]``."""
-    problem = lattice.problem
-    _, frames, width, emissions = lattice.scores.shape
-    token_emissions = emissions - problem.graph.durations
-    table = lattice.columns.reshape(-1, emissions)
+    problem, (_, frames, width) = lattice.problem, lattice.shape
+    table, all_scores = (array.reshape(len(array), -1) for array in (lattice.columns, lattice.scores))
 
     def task(span: slice) -> None:
         chosen, where = rows[span], cells[span]
         frame = where // width
         utterances = frame // frames
-        columns = table.take(where + (utterances - frame) * width, axis=0)
-        picks = logits.pick(chosen, np.maximum(columns, 0))
+        columns = table.take(where + (utterances - frame) * width, axis=1)
+        picks = logits.pick(chosen, columns)  # A column of -1 reads some other logit.
         picks[columns < 0] = -np.inf
-        scores = picks.astype(np.float64, order="C")
         place = slice(where[0], where[-1] + 1) if where[-1] - where[0] == len(where) - 1 else where
-        if not problem.options.from_log_probs:
-            peaks, sums = _normalisers(logits, chosen, problem.tokens)
-            lattice.peaks.reshape(-1)[place], lattice.sums.reshape(-1)[place] = peaks, sums
-            _normalise(scores[:, :token_emissions], peaks, sums)
-            if problem.graph.durations:
-                _normalise(scores[:, token_emissions:], *_shifted(picks[:, token_emissions:]))
+        if problem.options.from_log_probs:
+            scores = picks.astype(np.float64)
+        else:
+            peaks, sums = normalisers(logits, chosen, problem.tokens)
+            scores = log_softmax(picks, problem.graph.duration_count, peaks, sums)
+            if lattice.norms is not None:
+                lattice.norms[0].reshape(-1)[place], lattice.norms[1].reshape(-1)[place] = peaks, 1 / sums
         if not scores.max() < np.inf:
-            broken = ~(scores < np.inf).all(axis=1)
+            broken = ~(scores < np.inf).all(axis=0)
             lattice.bad[utterances[broken]] = True
-            scores[broken] = -np.inf  # A NaN must not reach the other utterances that share the sweep.
-        as_items(lattice.scores.reshape(-1, emissions))[place] = as_items(scores)
+            scores[:, broken] = -np.inf  # A NaN must not reach the other utterances that share the sweep.
+        for target, emission in [(all_scores.T, scores.T)] if width == 1 else zip(all_scores, scores, strict=True):
+            target[place] = emission
 
     pool.for_each_span(len(rows), 1 if problem.options.from_log_probs else logits.columns, threads, task)
 
 
-def _normalisers(logits: Rows, rows: Indices, tokens: int) -> tuple[Floats, Floats]:
+def normalisers(logits: Rows, rows: Indices, tokens: int) -> tuple[Floats, Floats]:
     """Return a peak, often 0, and the sum of exp(x - peak) over each row's tokens."""
     peaks, sums = np.zeros(len(rows), logits.real), np.empty(len(rows), logits.real)
     buffer = np.empty((min(len(rows), pool.block_rows(logits.columns)), logits.columns), logits.real)
@@ -57,24 +56,28 @@ def _normalisers(logits: Rows, rows: Indices, tokens: int) -> tuple[Floats, Floa
         unsafe = np.flatnonzero(~((sums > _SAFE_SUMS[0]) & (sums < _SAFE_SUMS[1])))
         for block in pool.blocks(len(unsafe), logits.columns):
             again = unsafe[block]
-            peaks[again], sums[again] = _shifted(logits.widen(logits.read(rows[again]))[:, :tokens])
+            peaks[again], sums[again] = shifted_sums(logits.widen(logits.read(rows[again]))[:, :tokens].T)
     return peaks, sums
 
 
-def _shifted(values: Floats) -> tuple[Floats, Floats]:
-    """The peak and sum by way of the maximum. The sum is NaN for a row with NaN or +inf, and 1 for all -inf."""
-    peaks = values.max(axis=1, initial=np.finfo(values.dtype).min)
-    exponentials = values - peaks[:, None]
-    sums = np.exp(exponentials, out=exponentials).sum(axis=1)
-    return peaks, np.maximum(sums, 1)
+def shifted_sums(values: Floats) -> tuple[Floats, Floats]:
+    """Each column's peak and sum, by way of the maximum. The sum is NaN after NaN or +inf, and 1 for all -inf."""
+    peaks = values.max(axis=0, initial=np.finfo(values.dtype).min)
+    exponentials = values - peaks
+    return peaks, np.maximum(np.exp(exponentials, out=exponentials).sum(axis=0), 1)
+
+
+def log_softmax(picks: Floats, duration_count: int, peaks: Floats, sums: Floats) -> Floats:
+    """Normalise the emissions [K, n] in float64: the tokens as given, and the durations among themselves."""
+    scores, tokens = picks.astype(np.float64), len(picks) - duration_count
+    _normalise(scores[:tokens], peaks, sums)
+    if duration_count:
+        _normalise(scores[tokens:], *shifted_sums(picks[tokens:]))
+    return scores
 
 
 def _normalise(scores: Floats, peaks: Floats, sums: Floats) -> None:
-    # The two are subtracted one after the other: beside a peak of 1e30, the log-sum would vanish.
-    for offsets in ([peaks] if peaks.any() else []) + [np.log(sums, dtype=np.float64)]:
-        if scores.shape[1] > 8:
-            scores -= offsets[:, None]
-        else:  # NumPy is slow over a short last axis.
-            for column in scores.T:
-                column -= offsets
+    if peaks.any():  # The two are subtracted one after the other: beside a peak of 1e30, the log-sum would vanish.
+        scores -= peaks
+    scores -= np.log(sums, dtype=np.float64)
     scores.clip(-np.inf, 0, out=scores)  # A rounded sum can fall short of its own largest term.

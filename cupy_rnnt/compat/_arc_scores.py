@@ -6,23 +6,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cupy_rnnt._options import Options
-from cupy_rnnt._problem import Transcripts, adopt_floats, describe
-from cupy_rnnt.compat._shared import untraced
-from cupy_rnnt.torch._tensors import DeviceTensors
+from cupy_rnnt._core import checks
+from cupy_rnnt._core.options import Options
+from cupy_rnnt._core.problem import TRANSCRIPTS
+from cupy_rnnt._losses import stored
+from cupy_rnnt._losses.operation import described
+from cupy_rnnt.torch._devices import HostTensors
+from cupy_rnnt.torch._private import untraced
 
 
-def smoothed_scores(
-    simple: Tensor, lm: Tensor, am: Tensor, transcripts: Transcripts, blank: int, lm_scale: float, am_scale: float
-) -> Tensor:
+def smoothed_scores(simple: Tensor, given: dict[str, Tensor], blank: int, lm_scale: float, am_scale: float) -> Tensor:
     """Mix the additive joiner's scores [B, T, U + 1, 2] with those of each side alone."""
     if not (lm_scale or am_scale):
         return simple
+    am, lm = given["encoder_logits"], given["predictor_logits"]
     nodes, classes = lm.shape[1:]
-    labels = _next_labels(transcripts.targets.to(lm.device), nodes, classes)
+    labels = _next_labels(given["targets"].to(lm.device), nodes, classes)
     columns = torch.stack([labels, torch.full_like(labels, blank % classes)], dim=2)
     if not am_scale:  # Otherwise the unigram is defined over the padding too.
-        lm = _without_padding(lm, transcripts.target_lengths + 1)
+        lm = _without_padding(lm, given["target_lengths"] + 1)
     lm_alone = lm.log_softmax(2, dtype=simple.dtype)
 
     # A term of weight 0 is left out, because 0 * -inf is NaN.
@@ -32,14 +34,14 @@ def smoothed_scores(
         scores = scores.add(lm_alone.gather(2, columns)[:, None], alpha=lm_scale)
     if am_scale:
         unigram = lm_alone.clamp(min=torch.finfo(simple.dtype).min).logsumexp((0, 1))
-        am_alone = (_without_padding(am, transcripts.logit_lengths) + unigram).log_softmax(2)
+        am_alone = (_without_padding(am, given["logit_lengths"]) + unigram).log_softmax(2)
         scores = scores.add(take_rows(am_alone.mT, columns).permute(0, 3, 1, 2), alpha=am_scale)
     return scores
 
 
-def hat_scores(logits: Tensor, transcripts: Transcripts, options: Options) -> Tensor:
+def hat_scores(given: dict[str, Tensor], options: Options) -> Tensor:
     """The blank of a band [B, T, R, V] has a sigmoid of its own, and the labels share what it leaves."""
-    labels, padding = _band_rows(logits, transcripts, options)
+    logits, (labels, padding) = given["logits"], _band_rows(given, options)
     real, classes = torch.promote_types(logits.dtype, torch.float32), logits.shape[3]
     gate = logits[..., options.blank].masked_fill(padding, 0).to(real)
     hidden = padding[..., None] | (torch.arange(classes, device=logits.device) == options.blank % classes)
@@ -49,16 +51,18 @@ def hat_scores(logits: Tensor, transcripts: Transcripts, options: Options) -> Te
 
 
 @untraced
-def _band_rows(logits: Tensor, transcripts: Transcripts, options: Options) -> tuple[Tensor, Tensor]:
+def _band_rows(given: dict[str, Tensor], options: Options) -> tuple[Tensor, Tensor]:
     """Check the call. Return each row's next label and whether the row is padding, both [B, T, R]."""
-    arrays = DeviceTensors(logits.device)
-    problem = describe(arrays, logits.shape, arrays.dtype(adopt_floats(arrays, "logits", logits)), transcripts, options)
-    in_time = arrays.arange(problem.frames) < problem.transcripts.logit_lengths.long()[:, None]
-    counts = problem.transcripts.target_lengths.long()
-    assert problem.transcripts.band_starts is not None
-    positions = band_positions(problem.transcripts.band_starts, problem.labels, problem.span)
-    padding = ~in_time[:, :, None] | (positions > counts[:, None, None])
-    labels = _next_labels(problem.transcripts.targets, problem.labels + problem.span, problem.tokens)
+    logits = given["logits"]
+    on_host = {name: given[name].cpu() for name in TRANSCRIPTS}
+    on_host["logits"] = logits.new_zeros((), device="cpu").expand(logits.shape)  # Only its shape and type are checked.
+    problem, buffers = described(stored.LOSS, HostTensors(), on_host, options)
+    checks.check_values(problem, buffers.on_host.__getitem__)
+    targets, frame_counts, label_counts, starts = (given[name].to(logits.device).long() for name in TRANSCRIPTS)
+    in_time = torch.arange(problem.max_frames, device=logits.device) < frame_counts[:, None]
+    positions = band_positions(starts, problem.max_labels, problem.span)
+    padding = ~in_time[:, :, None] | (positions > label_counts[:, None, None])
+    labels = _next_labels(targets, problem.max_labels + problem.span, problem.tokens)
     return labels.gather(1, positions.flatten(1)).view(positions.shape), padding
 
 

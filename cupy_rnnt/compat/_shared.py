@@ -6,18 +6,14 @@ import math
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from cupy_rnnt._checks import warn
-from cupy_rnnt._options import Topology, one_of
-from cupy_rnnt._topology import number
+from cupy_rnnt._core.checks import warn
+from cupy_rnnt._core.options import Topology
+from cupy_rnnt._core.scalars import number, one_of
 from cupy_rnnt.torch._functional import Integers, as_tensor, rnnt_loss
+from cupy_rnnt.torch._private import untraced
 
 REDUCTIONS = ("none", "sum", "mean")
-
-# For a function that reads its tensors' values, on which torch.compile would specialise. The public
-# torch.compiler.disable would load the whole compiler on import.
-untraced = _disable_dynamo
 
 
 def parse_reduction(reduction: str | None) -> str:

@@ -21,18 +21,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cupy_rnnt._additive import emission_options
-from cupy_rnnt._band import starts_from_posteriors
-from cupy_rnnt._checks import warn
-from cupy_rnnt._options import Options, one_of, parse_options, positive_integer
-from cupy_rnnt._problem import Transcripts
-from cupy_rnnt._topology import non_negative, number
+from cupy_rnnt._core.checks import warn
+from cupy_rnnt._core.options import Options, emission_options, parse_options
+from cupy_rnnt._core.scalars import non_negative, number, one_of, positive_integer
+from cupy_rnnt._losses.band import best_windows, walkable
 from cupy_rnnt.compat._arc_scores import hat_scores, smoothed_scores, take_rows
 from cupy_rnnt.compat._posteriors import loss_and_posteriors
-from cupy_rnnt.compat._shared import parse_reduction, untraced
+from cupy_rnnt.compat._shared import parse_reduction
 from cupy_rnnt.torch import _operators
-from cupy_rnnt.torch._functional import Integers, _require_tensors, as_tensor, loss_with_options
-from cupy_rnnt.torch._tensors import DeviceTensors
+from cupy_rnnt.torch._functional import Integers, as_tensor, require_tensors, tensors, with_emissions
+from cupy_rnnt.torch._private import untraced
 
 __all__ = [
     "do_rnnt_pruning",
@@ -61,10 +59,10 @@ def rnnt_loss(
     """The loss of a whole joiner output, [B, T, U + 1, V]."""
     _require_axes("logits", logits, "B", "T", "U + 1", "V")
     options = _options(termination_symbol, rnnt_type, delay_penalty, reduction)
-    transcripts = _transcripts(symbols, boundary, logits.shape[1])
+    given = _tensors(symbols, boundary, logits.shape[1], logits=logits)
     if boundary is None:
-        _require_unpadded("logits", logits.shape[2], transcripts, "The axes are [B, T, U + 1, V]")
-    return _loss(logits, transcripts, options, return_grad)
+        _require_unpadded("logits", logits.shape[2], given, "The axes are [B, T, U + 1, V]")
+    return _loss(given, options, return_grad)
 
 
 def rnnt_loss_simple(
@@ -105,12 +103,12 @@ def rnnt_loss_smoothed(
     _require_axes("lm", lm, "B", "U + 1", "V")
     options = _options(termination_symbol, rnnt_type, delay_penalty, reduction)
     scales = non_negative("lm_only_scale", lm_only_scale), non_negative("am_only_scale", am_only_scale)
-    transcripts = _transcripts(symbols, boundary, am.shape[1])
+    given = _tensors(symbols, boundary, am.shape[1], encoder_logits=am, predictor_logits=lm)
     if boundary is None:
-        _require_unpadded("lm", lm.shape[1], transcripts, "lm comes before am")
-    simple, zeros = _operators.additive_emissions(am, lm, *transcripts.unbanded(), *options)
-    scores = smoothed_scores(simple, lm, am, transcripts, options.blank, *scales)
-    return _loss(scores, transcripts.with_targets(zeros), emission_options(options), return_grad)
+        _require_unpadded("lm", lm.shape[1], given, "lm comes before am")
+    simple = with_emissions(given, options)
+    simple["logits"] = smoothed_scores(simple["logits"], given, options.blank, *scales)
+    return _loss(simple, emission_options(options), return_grad)
 
 
 @untraced
@@ -121,16 +119,17 @@ def get_rnnt_prune_ranges(px_grad: Tensor, py_grad: Tensor, boundary: Integers |
     """
     regular = _is_regular(px_grad, py_grad, "_grad")
     batch, nodes, length = py_grad.shape
-    arrays = DeviceTensors(py_grad.device)
-    frames, counts = _lengths(boundary, batch, length, nodes - 1, py_grad.device)
+    lengths = _lengths(boundary, batch, length, nodes - 1, torch.device("cpu"))
+    frames, counts = (length.cpu() for length in lengths)
     width = positive_integer("s_range", s_range)
     needed = int(((counts - 1) // frames.clamp(min=1)).max()) + 2 if regular and batch else 0
     if needed > width:
         warn(f"s_range={width} leaves some utterance no path, so the ranges are {needed} wide.")
     width = min(max(width, needed), nodes)
-    posteriors = py_grad.detach().mT, px_grad.detach()[:, :, :length].mT
-    starts: Tensor = starts_from_posteriors(arrays, *posteriors, frames, counts, width, width - 1 if regular else 1)
-    return starts[:, :, None] + arrays.arange(width)
+    best = best_windows(py_grad.detach().mT.double(), px_grad.detach()[:, :, :length].mT, width).cpu()
+    last = (counts + 1 - width).clamp(0, nodes - width)
+    starts = walkable(best.numpy(), frames.numpy(), last.numpy(), width - 1 if regular else 1)
+    return torch.from_numpy(starts).to(py_grad.device)[:, :, None] + torch.arange(width, device=py_grad.device)
 
 
 def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,11 +178,11 @@ def rnnt_loss_pruned(
             f"got {tuple(ranges.shape)}. Run the joiner on the output of do_rnnt_pruning."
         )
     options = _options(termination_symbol, rnnt_type, delay_penalty, reduction)
-    transcripts = _transcripts(symbols, boundary, logits.shape[1], ranges[:, :, 0])
+    given = _tensors(symbols, boundary, logits.shape[1], ranges[:, :, 0], logits=logits)
     if use_hat_loss:
-        logits, options = hat_scores(logits, transcripts, options), emission_options(options)
-        transcripts = transcripts.with_targets(torch.zeros_like(transcripts.targets))
-    return _loss(logits, transcripts, options, return_grad)
+        given = {**given, "logits": hat_scores(given, options), "targets": torch.zeros_like(given["targets"])}
+        options = emission_options(options)
+    return _loss(given, options, return_grad)
 
 
 def mutual_information_recursion(
@@ -197,36 +196,39 @@ def mutual_information_recursion(
         added = (torch.arange(length + 1, device=py.device) == frames[:, None])[:, None]
         py, frames = functional.pad(py, (0, 1)).masked_fill(added, 0), frames + 1
     scores = torch.stack([functional.pad(px, (0, 0, 0, 1)).mT, py.mT], dim=3)
-    transcripts = Transcripts(counts.new_zeros(batch, nodes - 1), frames, counts)
-    options = emission_options(parse_options(0, topology="regular" if regular else "modified"))
+    given = tensors(counts.new_zeros(batch, nodes - 1), frames, counts, logits=scores)
+    topology = "regular" if regular else "modified"
+    options = parse_options(blank=1, reduction="none", from_log_probs=True, check=False, topology=topology)
     if not return_grad:
-        return -loss_with_options(scores, transcripts, options)
-    loss, (px_grad, py_grad) = loss_and_posteriors(scores, transcripts, options)
+        return -_operators.loss(given, options)["loss"]
+    loss, (px_grad, py_grad) = loss_and_posteriors(given, options)
     if regular:
         px_grad, py_grad = px_grad[:, :, :-1].contiguous(), py_grad.masked_fill(added, 0)[:, :, :-1].contiguous()
     return -loss, (px_grad, py_grad)
 
 
-def _loss(logits: Tensor, transcripts: Transcripts, options: Options, return_grad: bool) -> Result:
-    return (loss_and_posteriors if return_grad else loss_with_options)(logits, transcripts, options)
+def _loss(given: dict[str, Tensor], options: Options, return_grad: bool) -> Result:
+    return loss_and_posteriors(given, options) if return_grad else _operators.loss(given, options)["loss"]
 
 
 def _options(blank: int, rnnt_type: str, delay_penalty: float, reduction: str | None) -> Options:
     topology = one_of("rnnt_type", rnnt_type, ("regular", "modified", "constrained"))
     penalty = max(number("delay_penalty", delay_penalty), 0.0)
-    return parse_options(blank, parse_reduction(reduction), topology=topology, delay_penalty=penalty)
+    return parse_options(blank=blank, reduction=parse_reduction(reduction), topology=topology, delay_penalty=penalty)
 
 
-def _transcripts(
-    symbols: Integers, boundary: Integers | None, frames: int, starts: Tensor | None = None
-) -> Transcripts:
+def _tensors(
+    symbols: Integers, boundary: Integers | None, frames: int, starts: Tensor | None = None, **floats: Tensor
+) -> dict[str, Tensor]:
     targets = as_tensor("symbols", symbols)
     _require_axes("symbols", targets, "B", "U")
-    return Transcripts(targets, *_lengths(boundary, len(targets), frames, targets.shape[1], targets.device), starts)
+    return tensors(
+        targets, *_lengths(boundary, len(targets), frames, targets.shape[1], targets.device), starts, **floats
+    )
 
 
-def _require_unpadded(name: str, nodes: int, transcripts: Transcripts, hint: str) -> None:
-    labels = transcripts.targets.shape[1]
+def _require_unpadded(name: str, nodes: int, given: dict[str, Tensor], hint: str) -> None:
+    labels = given["targets"].shape[1]
     if nodes != labels + 1:
         raise ValueError(
             f"{name} has {nodes} label positions, but the {labels} symbols need U + 1 = {labels + 1}. "
@@ -279,6 +281,6 @@ def _is_regular(px: Tensor, py: Tensor, suffix: str = "") -> bool:
 
 
 def _require_axes(name: str, tensor: Tensor, *axes: str) -> None:
-    _require_tensors(**{name: tensor})
+    require_tensors(**{name: tensor})
     if tensor.dim() != len(axes):
         raise ValueError(f"{name} must be [{', '.join(axes)}]; got shape {tuple(tensor.shape)}.")

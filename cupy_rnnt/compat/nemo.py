@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cupy_rnnt._options import Topology, one_of
+from cupy_rnnt._core.options import Topology
+from cupy_rnnt._core.scalars import one_of
 from cupy_rnnt._topology import TDT, MultiBlank
 from cupy_rnnt.compat import warprnnt_pytorch
 from cupy_rnnt.compat._shared import per_length, reduce, warp_loss

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from cupy_rnnt._options import changed, flag, parse_options
+from cupy_rnnt._core.options import changed, parse_options
+from cupy_rnnt._core.scalars import flag
 from cupy_rnnt.compat._shared import parse_reduction
-from cupy_rnnt.torch._functional import Integers, _transcripts, loss_with_options
+from cupy_rnnt.torch import _operators
+from cupy_rnnt.torch._functional import Integers, tensors
 
 __all__ = ["TransducerLoss", "transducer_loss"]
 
@@ -25,10 +27,11 @@ def transducer_loss(
 
     With ``one_sym_per_frame`` a label consumes its frame, and the last frame emits a blank.
     """
-    options = parse_options(blank, parse_reduction(reduction), flag("from_log_softmax", from_log_softmax))
+    normalised = flag("from_log_softmax", from_log_softmax)
+    options = parse_options(blank=blank, reduction=parse_reduction(reduction), from_log_probs=normalised)
     if flag("one_sym_per_frame", one_sym_per_frame):
         options = changed(options, topology="one_symbol")
-    return loss_with_options(logits, _transcripts(targets, logit_lengths, target_lengths), options)
+    return _operators.loss(tensors(targets, logit_lengths, target_lengths, logits=logits), options)["loss"]
 
 
 class TransducerLoss(nn.Module):

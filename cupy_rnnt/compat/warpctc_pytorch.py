@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from cupy_rnnt.compat._shared import pad_labels, per_length
-from cupy_rnnt.torch._functional import Integers, _require_tensors, as_tensor, ctc_loss
+from cupy_rnnt.torch._functional import Integers, as_tensor, ctc_loss, require_tensors
 
 __all__ = ["CTCLoss"]
 
@@ -24,7 +24,7 @@ class CTCLoss(nn.Module):
         self.length_average = length_average
 
     def forward(self, acts: Tensor, labels: Integers, act_lens: Integers, label_lens: Integers) -> Tensor:
-        _require_tensors(acts=acts)
+        require_tensors(acts=acts)
         frames = as_tensor("act_lens", act_lens)
         if acts.dim() != 3 or acts.shape[1] != frames.numel():
             raise ValueError(

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from cupy_rnnt import _dlpack
-from cupy_rnnt._additive import emission_options
-from cupy_rnnt._joint import parse_joint_options, parse_seed
+from cupy_rnnt._core import dlpack
+from cupy_rnnt._core.options import Options, Topology, changed, emission_options, parse_options, parse_seed
+from cupy_rnnt._core.scalars import positive_integer
 from cupy_rnnt._losses import Alignment
-from cupy_rnnt._options import Options, Topology, changed, parse_options, positive_integer
-from cupy_rnnt._problem import Transcripts
-from cupy_rnnt.torch import _library, _operators
+from cupy_rnnt.torch import _devices, _operators
 
 Integers = Tensor | np.ndarray[Any, Any] | Sequence[Any]
 
@@ -40,17 +38,17 @@ def rnnt_loss(
 ) -> Tensor:
     """The differentiable :func:`cupy_rnnt.rnnt_loss`."""
     options = parse_options(
-        blank,
-        reduction,
-        from_log_probs,
-        zero_infinity,
-        check,
-        topology,
-        fastemit_lambda,
-        delay_penalty,
-        clamp,
+        blank=blank,
+        reduction=reduction,
+        from_log_probs=from_log_probs,
+        zero_infinity=zero_infinity,
+        check=check,
+        topology=topology,
+        fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty,
+        clamp=clamp,
     )
-    return loss_with_options(logits, _transcripts(targets, logit_lengths, target_lengths, band_starts), options)
+    return _operators.loss(tensors(targets, logit_lengths, target_lengths, band_starts, logits=logits), options)["loss"]
 
 
 def ctc_loss(
@@ -66,8 +64,11 @@ def ctc_loss(
     check: bool = True,
 ) -> Tensor:
     """The differentiable :func:`cupy_rnnt.ctc_loss`."""
-    options = changed(parse_options(blank, reduction, from_log_probs, zero_infinity, check), topology="ctc")
-    return loss_with_options(logits, _transcripts(targets, logit_lengths, target_lengths), options)
+    options = parse_options(
+        blank=blank, reduction=reduction, from_log_probs=from_log_probs, zero_infinity=zero_infinity, check=check
+    )
+    given = tensors(targets, logit_lengths, target_lengths, logits=logits)
+    return _operators.loss(given, changed(options, topology="ctc"))["loss"]
 
 
 def joint_rnnt_loss(
@@ -102,34 +103,30 @@ def joint_rnnt_loss(
     checkpointing reproduce the mask. On a GPU, autocast chooses the type of the matmuls.
     """
     options = parse_options(
-        blank,
-        reduction,
-        from_log_probs,
-        zero_infinity,
-        check,
-        topology,
-        fastemit_lambda,
-        delay_penalty,
-        clamp,
+        blank=blank,
+        reduction=reduction,
+        from_log_probs=from_log_probs,
+        zero_infinity=zero_infinity,
+        check=check,
+        topology=topology,
+        fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty,
+        clamp=clamp,
+        activation=activation,
+        dropout=dropout,
+        band_width=band_width,
+        min_occupancy=min_occupancy,
+        chunk_bytes=chunk_bytes,
     )
-    _require_tensors(encoder_out=encoder_out, predictor_out=predictor_out, weight=weight)
-    if bias is not None:
-        _require_tensors(bias=bias)
-    autocast = ""
-    if encoder_out.is_cuda and torch.is_autocast_enabled("cuda"):
-        autocast = "bfloat16" if torch.get_autocast_dtype("cuda") == torch.bfloat16 else "float16"
-    joint = parse_joint_options(
-        activation, dropout, band_starts is not None, band_width, min_occupancy, chunk_bytes, autocast
+    floats = {"encoder_out": encoder_out, "predictor_out": predictor_out, "weight": weight}
+    given = tensors(
+        targets, logit_lengths, target_lengths, band_starts, **floats, **({} if bias is None else {"bias": bias})
     )
-    key = None
     if seed is not None:
-        key = torch.full((), parse_seed(seed), dtype=torch.int64, device="cpu")
-    elif joint.dropout:
-        key = torch.randint(2**62, (), device="cpu")
-    model = encoder_out, predictor_out, weight, bias
-    transcripts = _transcripts(targets, logit_lengths, target_lengths, band_starts)
-    loss: Tensor = _operators.joint_loss(*model, *transcripts, key, _needs_grad(*model), *joint, *options)[0]
-    return loss
+        given["seed"] = torch.full((), parse_seed(seed), dtype=torch.int64, device="cpu")
+    elif options.dropout:
+        given["seed"] = torch.randint(2**62, (), device="cpu")
+    return _operators.joint_loss(given, _under_autocast(options, encoder_out))["loss"]
 
 
 def additive_rnnt_loss(
@@ -148,13 +145,19 @@ def additive_rnnt_loss(
     delay_penalty: float = 0.0,
 ) -> Tensor:
     """The differentiable :func:`cupy_rnnt.additive_rnnt_loss`."""
-    options = parse_options(blank, reduction, False, zero_infinity, check, topology, fastemit_lambda, delay_penalty)
-    _require_tensors(encoder_logits=encoder_logits, predictor_logits=predictor_logits)
-    transcripts = _transcripts(targets, logit_lengths, target_lengths)
-    emissions, zeros = _operators.additive_emissions(
-        encoder_logits, predictor_logits, *transcripts.unbanded(), *options
+    options = parse_options(
+        blank=blank,
+        reduction=reduction,
+        zero_infinity=zero_infinity,
+        check=check,
+        topology=topology,
+        fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty,
     )
-    return loss_with_options(emissions, transcripts.with_targets(zeros), emission_options(options))
+    given = tensors(
+        targets, logit_lengths, target_lengths, encoder_logits=encoder_logits, predictor_logits=predictor_logits
+    )
+    return _operators.loss(with_emissions(given, options), emission_options(options))["loss"]
 
 
 def choose_band_starts(
@@ -171,15 +174,14 @@ def choose_band_starts(
     delay_penalty: float = 0.0,
 ) -> Tensor:
     """:func:`cupy_rnnt.choose_band_starts` for tensors."""
-    options = parse_options(blank, "none", False, False, check, topology, 0.0, delay_penalty)
-    _require_tensors(encoder_logits=encoder_logits, predictor_logits=predictor_logits)
-    inputs = (
-        encoder_logits.detach(),
-        predictor_logits.detach(),
-        *_transcripts(targets, logit_lengths, target_lengths).unbanded(),
+    band_width = positive_integer("band_width", band_width)
+    options = parse_options(
+        blank=blank, band_width=band_width, check=check, topology=topology, delay_penalty=delay_penalty
     )
-    starts: Tensor = _operators.band_starts(*inputs, positive_integer("band_width", band_width), *options)
-    return starts
+    given = tensors(
+        targets, logit_lengths, target_lengths, encoder_logits=encoder_logits, predictor_logits=predictor_logits
+    )
+    return _operators.band_starts(_detached(given), options)["band_starts"]
 
 
 def rnnt_align(
@@ -196,11 +198,11 @@ def rnnt_align(
     band_starts: Integers | None = None,
 ) -> Alignment:
     """:func:`cupy_rnnt.rnnt_align` for tensors. The result carries no gradient."""
-    options = parse_options(blank, "none", from_log_probs, False, check, topology, 0.0, delay_penalty)
-    _require_tensors(logits=logits)
-    return Alignment(
-        *_operators.align(logits.detach(), *_transcripts(targets, logit_lengths, target_lengths, band_starts), *options)
+    options = parse_options(
+        blank=blank, from_log_probs=from_log_probs, check=check, topology=topology, delay_penalty=delay_penalty
     )
+    given = tensors(targets, logit_lengths, target_lengths, band_starts, logits=logits)
+    return Alignment(**_operators.align(_detached(given), options))
 
 
 def rnnt_occupancy(
@@ -217,29 +219,32 @@ def rnnt_occupancy(
     band_starts: Integers | None = None,
 ) -> Tensor:
     """:func:`cupy_rnnt.rnnt_occupancy` for tensors. The result carries no gradient."""
-    options = parse_options(blank, "none", from_log_probs, False, check, topology, 0.0, delay_penalty)
-    _require_tensors(logits=logits)
-    occupancy: Tensor = _operators.occupancy(
-        logits.detach(), *_transcripts(targets, logit_lengths, target_lengths, band_starts), *options
+    options = parse_options(
+        blank=blank, from_log_probs=from_log_probs, check=check, topology=topology, delay_penalty=delay_penalty
     )
-    return occupancy
+    given = tensors(targets, logit_lengths, target_lengths, band_starts, logits=logits)
+    return _operators.occupancy(_detached(given), options)["occupancy"]
 
 
-def loss_with_options(logits: Tensor, transcripts: Transcripts, options: Options) -> Tensor:
-    _require_tensors(logits=logits)
-    loss: Tensor = _operators.loss(logits, *transcripts, _needs_grad(logits), *options)[0]
-    return loss
+def with_emissions(given: dict[str, Tensor], options: Options) -> dict[str, Tensor]:
+    """The inputs with which the ordinary loss reads the additive joiner."""
+    made = _operators.additive_emissions(given, options)
+    return {**given, "logits": made["emissions"], "targets": made["emission_targets"]}
 
 
-def _needs_grad(*tensors: Tensor | None) -> bool:
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined,no-untyped-call]
-        return True  # The answer is recorded, and the recording may be trained later.
-    if not torch.compiler.is_compiling() and _library.transformed():
-        return True  # Under vmap, a tensor does not tell.
-    return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])
+def _under_autocast(options: Options, first: Tensor) -> Options:
+    if _devices.has_kernels(first) and torch.is_autocast_enabled("cuda"):
+        return changed(
+            options, autocast="bfloat16" if torch.get_autocast_dtype("cuda") == torch.bfloat16 else "float16"
+        )
+    return options
 
 
-def _require_tensors(**arguments: object) -> None:
+def _detached(given: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach() for name, tensor in given.items()}
+
+
+def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             fix = "Pass the tensor itself, not a layer or a tuple that holds it."
@@ -248,15 +253,21 @@ def _require_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a torch.Tensor; got {type(value).__name__}. {fix}")
 
 
-def _transcripts(
-    targets: Integers, logit_lengths: Integers, target_lengths: Integers, band_starts: Integers | None = None
-) -> Transcripts:
-    return Transcripts(
-        as_tensor("targets", targets),
-        as_tensor("logit_lengths", logit_lengths),
-        as_tensor("target_lengths", target_lengths),
-        None if band_starts is None else as_tensor("band_starts", band_starts),
-    )
+def tensors(
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    band_starts: Integers | None = None,
+    **floats: Tensor,
+) -> dict[str, Tensor]:
+    """An operator's inputs, by name."""
+    require_tensors(**floats)
+    floats["targets"] = as_tensor("targets", targets)
+    floats["logit_lengths"] = as_tensor("logit_lengths", logit_lengths)
+    floats["target_lengths"] = as_tensor("target_lengths", target_lengths)
+    if band_starts is not None:
+        floats["band_starts"] = as_tensor("band_starts", band_starts)
+    return floats
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
@@ -264,9 +275,9 @@ def as_tensor(name: str, value: Any) -> Tensor:
         return value
     if torch.compiler.is_compiling():
         return torch.as_tensor(value, device="cpu")
-    if _dlpack.gpu_of(name, value) is not None:
+    if dlpack.gpu_of(name, value) is not None:
         return from_dlpack(value)
-    array = _dlpack.to_numpy(name, value)
+    array = dlpack.to_numpy(name, value)
     if array.dtype.kind not in "iufb":
         raise TypeError(f"{name} must hold integers; got {value!r}. Pass a tensor or a list of integers.")
     return torch.from_numpy(array.copy())

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
+from typing import Any
+
 from torch import Tensor, nn
 
-from cupy_rnnt._options import Topology, parse_options
+from cupy_rnnt._core.options import Topology, parse_options
 from cupy_rnnt.torch._functional import Integers, rnnt_loss
+
+
+def _options(module: nn.Module, keywords: tuple[str, ...]) -> dict[str, Any]:
+    """An option that an old pickle lacks keeps its default."""
+    return {name: getattr(module, name) for name in keywords if hasattr(module, name)}
 
 
 class RNNTLoss(nn.Module):
@@ -25,17 +33,6 @@ class RNNTLoss(nn.Module):
         clamp: float | None = None,
     ) -> None:
         super().__init__()
-        parse_options(
-            blank,
-            reduction,
-            from_log_probs,
-            zero_infinity,
-            check,
-            topology,
-            fastemit_lambda,
-            delay_penalty,
-            clamp,
-        )
         self.blank = blank
         self.reduction = reduction
         self.from_log_probs = from_log_probs
@@ -45,6 +42,7 @@ class RNNTLoss(nn.Module):
         self.fastemit_lambda = fastemit_lambda
         self.delay_penalty = delay_penalty
         self.clamp = clamp
+        parse_options(**_options(self, _LOSS_KEYWORDS))
 
     def forward(
         self,
@@ -56,21 +54,11 @@ class RNNTLoss(nn.Module):
         band_starts: Integers | None = None,
     ) -> Tensor:
         return rnnt_loss(
-            logits,
-            targets,
-            logit_lengths,
-            target_lengths,
-            blank=self.blank,
-            reduction=self.reduction,
-            from_log_probs=self.from_log_probs,
-            zero_infinity=self.zero_infinity,
-            check=self.check,
-            topology=self.topology,
-            fastemit_lambda=self.fastemit_lambda,
-            delay_penalty=self.delay_penalty,
-            clamp=self.clamp,
-            band_starts=band_starts,
+            logits, targets, logit_lengths, target_lengths, band_starts=band_starts, **_options(self, _LOSS_KEYWORDS)
         )
 
     def extra_repr(self) -> str:
         return f"blank={self.blank}, reduction={self.reduction!r}, topology={self.topology!r}"
+
+
+_LOSS_KEYWORDS = tuple(inspect.signature(RNNTLoss).parameters)

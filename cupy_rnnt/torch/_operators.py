@@ -1,271 +1,237 @@
-"""The ``torch.library`` operators. Each backward pass is an operator too, so that a whole step compiles."""
+"""Each Operation as a ``torch.library`` operator, with its fake kernel and its autograd rule."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cupy_rnnt import _band, _joint, _losses
-from cupy_rnnt._additive import Additive
-from cupy_rnnt._arrays import Array, Arrays
-from cupy_rnnt._backend import Saved, record_size
-from cupy_rnnt._joint import JointOptions, Model
-from cupy_rnnt._options import Options
-from cupy_rnnt._problem import Transcripts
-from cupy_rnnt.torch import _tensors
-from cupy_rnnt.torch._library import define
+from cupy_rnnt._core.options import LATER_OPTIONS, TYPES, Options, changed, plain_options
+from cupy_rnnt._core.specs import Spec
+from cupy_rnnt._losses import additive, band, fused, stored
+from cupy_rnnt._losses.operation import OPTIONAL_INPUTS, Operation, execute
+from cupy_rnnt.torch import _devices, _private
 
-_LENGTHS = "Tensor targets, Tensor logit_lengths, Tensor target_lengths"
-_TRANSCRIPTS = f"{_LENGTHS}, Tensor? band_starts"
-_SAVED = "Tensor upstream, Tensor records, Tensor factor"
-_MODEL = "Tensor encoder_out, Tensor predictor_out, Tensor weight, Tensor? bias"
-_SIDES = "Tensor encoder_logits, Tensor predictor_logits"
-_JOINT_OPTIONS = "str activation, float dropout, int band_width, float min_occupancy, int chunk_bytes, str autocast"
-_OPTIONS = (
-    "int blank, str reduction, bool from_log_probs, bool zero_infinity, bool check, str topology, "
-    "int[] durations, float sigma, float fastemit_lambda, float delay_penalty, float clamp"
-)
-_JOINT_COUNT, _OPTION_COUNT = len(JointOptions._fields), len(Options._fields)
+Tensors = Mapping[str, Tensor | None]
+
+_LIBRARY = torch.library.Library("cupy_rnnt", "DEF")  # type: ignore[no-untyped-call]
+_PLAIN = (Tensor, torch.nn.Parameter)
+_SCHEMA_TYPES = {int: "int", float: "float", bool: "bool", str: "str", Sequence[int]: "int[]", Sequence[bool]: "bool[]"}
+_SCHEMA_NAMES = {"duration_count": "durations"}
 
 
-def _loss_type(*tensors: Tensor | None) -> torch.dtype:
-    return torch.float64 if any(t is not None and t.dtype == torch.float64 for t in tensors) else torch.float32
+@dataclass(frozen=True)
+class _Whole:
+    """Options that autograd and torch.func pass on as one argument, since they spend time on each."""
+
+    options: Options
 
 
-def _export_forward(arrays: Arrays, loss: Array, saved: Saved | None) -> tuple[Tensor, ...]:
-    saved = saved or Saved(arrays.empty((0,), arrays.dtype(loss)), arrays.empty((0,), arrays.dtype(loss)))
-    return arrays.export(loss), arrays.export(saved.records), arrays.export(saved.factor)
+class Operator:
+    """Call it with tensors by name and options. It returns the results by name, less those that only backward reads.
+
+    The dispatcher and its generated autograd wrapper cost more host time than the kernels of a small batch. So when
+    nothing is there to see the operator, such as a compiler, a tracer, a mode or a tensor subclass, a call skips them.
+    """
+
+    def __init__(self, operation: Operation[Any]) -> None:
+        self.operation, self.inputs, self.outputs = operation, operation.inputs, operation.outputs
+        self.options = (*operation.options, *LATER_OPTIONS)
+        self.backward = None if operation.backward is None else _operator_for(operation.backward)
+        self.saved = () if self.backward is None else self.backward.inputs[1:]
+        self.visible = tuple(name for name in self.outputs if name not in self.saved)
+        # An operator's tags cannot depend on its arguments. So one that waits only to check has a twin that never does.
+        self.capturable = self.registered = self._register(operation.name, waits=operation.waits != "never")
+        if operation.waits == "to check":
+            self.capturable = self._register(f"{operation.name}_unchecked", waits=False)
+        self.direct = self._function(forward=self._forward)
+        # The operator alone would refuse torch.func.grad, and give forward mode a derivative of 0.
+        self.transformable = self._function(forward=self._transformed, setup_context=self._setup, jvp=_refuse_tangents)
+
+    def __call__(self, given: Tensors, options: Options) -> dict[str, Tensor]:
+        ordered = [given.get(name) for name in self.inputs]
+        tensors = [tensor for tensor in ordered if tensor is not None]
+        if torch.compiler.is_compiling():
+            # An exported program may be trained later.
+            return self._dispatch(given, self._saving(options, torch.compiler.is_exporting() or _trains(tensors)))
+        if _observed(tensors):
+            _check_meta(self.inputs, given)
+            if _private.transformed(tensors):  # Under vmap, a tensor does not tell whether it trains.
+                results = self.transformable.apply(*ordered, _Whole(self._saving(options, True)))
+                return dict(zip(self.outputs, results, strict=True))
+            return self._dispatch(given, self._saving(options, _is_tracing() or _trains(tensors)))
+        if _trains(tensors):
+            results = self.direct.apply(*ordered, _Whole(self._saving(options, True)))
+            return dict(zip(self.visible, results, strict=True))
+        return self._run(given, options)
+
+    def _saving(self, options: Options, save: bool) -> Options:
+        return changed(options, save=True) if save and "save" in self.options else options
+
+    def _run(self, given: Tensors, options: Options) -> dict[str, Tensor]:
+        first = given[self.inputs[0]]
+        assert first is not None
+        backend = _devices.backend_for(first)
+        with backend.scope():
+            buffers = execute(self.operation, backend, given, options)
+        if backend.queues and not self.operation.on_host:
+            return buffers.results
+        results = {name: _devices.as_tensor(array, first.device) for name, array in buffers.results.items()}
+        return {
+            name: results[name] if name in results else torch.from_numpy(buffers.on_host[name]) for name in self.outputs
+        }
+
+    # The route through the dispatcher, where the arguments are one flat list.
+
+    def _register(self, name: str, waits: bool) -> Any:
+        arguments = [f"Tensor{'?' * (input in OPTIONAL_INPUTS)} {input}" for input in self.inputs]
+        for option in self.options:
+            default = f"={Options._field_defaults[option]!r}" if option in LATER_OPTIONS else ""
+            arguments.append(f"{_SCHEMA_TYPES[TYPES[option]]} {_SCHEMA_NAMES.get(option, option)}{default}")
+        results = ", ".join(["Tensor"] * len(self.outputs))
+        schema = f"{name}({', '.join(arguments)}) -> " + (f"({results})" if self.outputs[1:] else results)
+        tags = (torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits)
+        _LIBRARY.define(schema, tags=tags)  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(name, self._real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"cupy_rnnt::{name}", self._fake, lib=_LIBRARY)
+        torch.library.register_autograd(
+            f"cupy_rnnt::{name}", self._flat_backward, setup_context=self._flat_setup, lib=_LIBRARY
+        )
+        return getattr(torch.ops.cupy_rnnt, name).default
+
+    def _dispatch(self, given: Tensors, options: Options) -> dict[str, Tensor]:
+        ordered, first = [given.get(name) for name in self.inputs], given[self.inputs[0]]
+        assert first is not None
+        waits = options.check or first.dim() == 2 or any([t is not None and t.device != first.device for t in ordered])
+        operator = self.registered if waits else self.capturable
+        results = operator(*ordered, *[getattr(options, name) for name in self.options])
+        return dict(zip(self.outputs, results if self.outputs[1:] else (results,), strict=True))
+
+    def _named(self, flat: Sequence[Any]) -> tuple[dict[str, Any], Options]:
+        named = dict(zip((*self.inputs, *self.options), flat, strict=False))  # Last arguments may be left out.
+        return {name: named.pop(name) for name in self.inputs}, plain_options(named)
+
+    def _flat(self, results: Mapping[str, Tensor]) -> Any:
+        return tuple(results[name] for name in self.outputs) if self.outputs[1:] else results[self.outputs[0]]
+
+    def _real(self, *flat: Any) -> Any:
+        return self._flat(self._run(*self._named(flat)))
+
+    def _fake(self, *flat: Any) -> Any:
+        given, options = self._named(flat)
+        specs = {name: Spec(tuple(t.shape), _devices.NAMES[t.dtype]) for name, t in given.items() if t is not None}
+        problem, first = self.operation.describe(specs, options), given[self.inputs[0]]
+        if self.operation.returns_lattice and problem.packed:
+            problem = problem._replace(max_frames=torch.library.get_ctx().new_dynamic_size())
+        results = {}
+        for name, (shape, dtype) in self.operation.results(problem).items():
+            device = "cpu" if name in self.operation.on_host else first.device
+            results[name] = first.new_empty(shape, dtype=_devices.DTYPES[dtype], device=device)
+        return self._flat(results)
+
+    def _flat_setup(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        results = dict(zip(self.outputs, output if self.outputs[1:] else (output,), strict=True))
+        self._remember(ctx, *self._named(inputs), results, self.outputs)
+
+    def _flat_backward(self, ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        grads = self._gradients(ctx, upstream)
+        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+    # The two autograd functions, whose arguments are the tensors and then the options.
+
+    def _function(self, **methods: Any) -> Any:
+        methods["backward"] = lambda ctx, upstream, *_: (*self._gradients(ctx, upstream), None)
+        members = {name: staticmethod(method) for name, method in methods.items()} | {"generate_vmap_rule": True}
+        return type(f"cupy_rnnt_{self.operation.name}", (torch.autograd.Function,), members)
+
+    def _forward(self, ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *ordered, whole = arguments
+        given = dict(zip(self.inputs, ordered, strict=True))
+        results = self._run(given, whole.options)
+        self._remember(ctx, given, whole.options, results, self.visible)
+        return tuple([results[name] for name in self.visible])
+
+    def _transformed(self, *arguments: Any) -> tuple[Tensor, ...]:
+        *ordered, whole = arguments
+        return tuple(self._dispatch(dict(zip(self.inputs, ordered, strict=True)), whole.options).values())
+
+    def _setup(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        *ordered, whole = inputs
+        given, results = dict(zip(self.inputs, ordered, strict=True)), dict(zip(self.outputs, output, strict=True))
+        self._remember(ctx, given, whole.options, results, self.outputs)
+
+    def _remember(self, ctx: Any, given: Tensors, options: Options, results: Tensors, returned: Sequence[str]) -> None:
+        if self.backward is None:
+            return
+        if returned[1:]:
+            ctx.mark_non_differentiable(*[results[name] for name in returned[1:]])
+            ctx.set_materialize_grads(False)  # Or backward would be handed zeros the size of the records.
+        ctx.save_for_backward(*[results[name] if name in results else given[name] for name in self.saved])
+        ctx.options = options
+
+    def _gradients(self, ctx: Any, upstream: Tensor | None) -> list[Tensor | None]:
+        """One for each input."""
+        backward = self.backward
+        if backward is None:
+            raise RuntimeError("cupy_rnnt's losses have no second derivative: do not differentiate their gradient.")
+        given, options = dict(zip(self.saved, ctx.saved_tensors, strict=True)), ctx.options
+        wanted = dict(zip(self.inputs, ctx.needs_input_grad, strict=False))
+        if upstream is None:  # A hook on an input must still get a tensor.
+            return [torch.zeros_like(given[name]) if want else None for name, want in wanted.items()]
+        if "wanted" in backward.options:
+            options = changed(options, wanted=[wanted[name] for name in backward.outputs])
+        given[backward.inputs[0]] = upstream
+        grads = backward(given, options)
+        return [grads[name] if want else None for name, want in wanted.items()]
 
 
-def _fake_forward(
-    like: Tensor, dtype: torch.dtype, rows: int, targets: Tensor, save: bool, options: Options
-) -> tuple[Tensor, ...]:
-    loss = like.new_empty(targets.shape[:1] if options.reduction == "none" else (), dtype=dtype)
-    records = (rows, record_size(options.graph(), targets.shape[-1])) if save else (0,)
-    return loss, like.new_empty(records, dtype=dtype), like.new_empty((int(save),), dtype=dtype)
+def _refuse_tangents(ctx: Any, *tangents: Tensor | None) -> None:
+    raise NotImplementedError("cupy_rnnt's losses have no forward-mode derivative: use backward or torch.func.grad.")
 
 
-def _adopt_saved(arrays: Arrays, upstream: Tensor, records: Tensor, factor: Tensor) -> tuple[Saved, Array]:
-    if not factor.numel():
-        raise RuntimeError("This loss was recorded for inference, with save=False. Trace it with gradients enabled.")
-    saved = Saved(arrays.adopt("records", records), arrays.adopt("factor", factor))
-    return saved, arrays.adopt("upstream", upstream)
+def _is_tracing() -> bool:
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
 
 
-def _keep(ctx: Any, output: Sequence[Tensor], *inputs: Tensor | None) -> None:
-    """Save the outputs after the first, which only backward reads, and then the inputs."""
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)  # Or backward would be handed zeros the size of the records.
-    ctx.save_for_backward(*output[1:], *inputs)
+def _trains(tensors: list[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
 
 
-# The loss on stored logits. After the logits come the transcripts, `save` and the options.
-
-
-def _loss(logits: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    backend = _tensors.backend_for(logits)
-    with backend.arrays.scope():
-        results = _losses.forward(backend, logits, Transcripts(*rest[:4]), Options(*rest[5:]), save=rest[4])
-        return _export_forward(backend.arrays, *results)
-
-
-def _loss_fake(logits: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return _fake_forward(logits, _loss_type(logits), math.prod(logits.shape[:-1]), rest[0], rest[4], Options(*rest[5:]))
-
-
-def _loss_remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _keep(ctx, output, inputs[0])
-    options = Options(*inputs[6:])
-    ctx.arguments = options.graph().durations, options.clamp
-
-
-def _loss_backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    grad = None if upstream is None else _loss_gradient(upstream, *ctx.saved_tensors, *ctx.arguments)
-    return grad, *[None] * (5 + _OPTION_COUNT)
-
-
-def _gradient(upstream: Tensor, records: Tensor, factor: Tensor, logits: Tensor, durations: int, clamp: float) -> Any:
-    backend = _tensors.backend_for(logits)
-    arrays = backend.arrays
-    with arrays.scope():
-        saved, scale = _adopt_saved(arrays, upstream, records, factor)
-        return arrays.export(_losses.backward(backend, arrays.adopt("logits", logits), saved, scale, durations, clamp))
-
-
-loss = define(
-    f"loss(Tensor logits, {_TRANSCRIPTS}, bool save, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
-    _loss,
-    _loss_fake,
-    _loss_remember,
-    _loss_backward,
-)
-_loss_gradient = define(
-    f"loss_gradient({_SAVED}, Tensor logits, int durations, float clamp) -> Tensor",
-    _gradient,
-    lambda upstream, records, factor, logits, *_: logits.new_empty(logits.shape),
-)
-
-
-# The fused joiner. After the model come the transcripts, the seed, `save`, and both kinds of options.
-
-
-def _both_options(values: Sequence[Any]) -> tuple[Options, JointOptions]:
-    return Options(*values[-_OPTION_COUNT:]), JointOptions(*values[-_OPTION_COUNT - _JOINT_COUNT : -_OPTION_COUNT])
-
-
-def _joint_loss(*inputs: Any) -> tuple[Tensor, ...]:
-    model, transcripts, (seed, save) = Model(*inputs[:4]), Transcripts(*inputs[4:8]), inputs[8:10]
-    backend = _tensors.backend_for(model.encoder_out)
-    with backend.arrays.scope():
-        results = _joint.forward(backend, model, transcripts, *_both_options(inputs), _number(seed), save)
-        return _export_forward(backend.arrays, *results)
-
-
-def _number(seed: Tensor | None) -> int:
-    return 0 if seed is None else int(seed)
-
-
-def _joint_fake(*inputs: Any) -> tuple[Tensor, ...]:
-    model, (options, joint) = Model(*inputs[:4]), _both_options(inputs)
-    rows = math.prod(model.encoder_out.shape[:2]) * (joint.band_width or model.predictor_out.shape[1])
-    return _fake_forward(model.encoder_out, _loss_type(*model), rows, inputs[4], inputs[9], options)
-
-
-def _joint_remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _keep(ctx, output, *inputs[:4], *inputs[7:9])
-    ctx.arguments = inputs[10:]
-
-
-def _joint_backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    wanted = list(ctx.needs_input_grad[:4])
-    grads = [None] * 4 if upstream is None else _joint_gradient(upstream, *ctx.saved_tensors, wanted, *ctx.arguments)
-    return *[grad if want else None for grad, want in zip(grads, wanted, strict=True)], *[None] * (
-        6 + len(ctx.arguments)
+def _observed(tensors: list[Tensor]) -> bool:
+    return (
+        any([type(tensor) not in _PLAIN or tensor.is_meta for tensor in tensors])
+        or torch.overrides.has_torch_function(tensors)
+        or _private.may_have_dispatch_mode()
+        or _private.transformed(tensors)
+        or _is_tracing()
     )
 
 
-def _joint_gradients(upstream: Tensor, records: Tensor, factor: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    model, (starts, seed, wanted) = Model(*rest[:4]), rest[4:7]
-    backend = _tensors.backend_for(model.encoder_out)
-    arrays = backend.arrays
-    with arrays.scope():
-        saved, scale = _adopt_saved(arrays, upstream, records, factor)
-        grads = _joint.backward(backend, model, starts, saved, scale, *_both_options(rest), _number(seed), wanted)
-        return tuple(factor.new_empty(0) if grad is None else arrays.export(grad) for grad in grads)
+def _check_meta(names: Sequence[str], given: Tensors) -> None:
+    """One meta tensor selects the fake kernel, whose empty results must not land on a real device."""
+    devices = {name: tensor.device for name in names if (tensor := given.get(name)) is not None}
+    for name, device in devices.items():
+        if device.type == "meta" != devices[names[0]].type:
+            raise ValueError(
+                f"{name} is on the meta device and holds no values, but {names[0]} is on {devices[names[0]]}. "
+                "Materialise it there first."
+            )
 
 
-def _joint_gradients_fake(upstream: Tensor, records: Tensor, factor: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    pairs = zip(rest[:4], rest[6], strict=True)
-    return tuple(tensor.new_empty(tensor.shape) if want else factor.new_empty(0) for tensor, want in pairs)
+_OPERATORS: dict[Operation[Any], Operator] = {}
 
 
-joint_loss = define(
-    f"joint_loss({_MODEL}, {_TRANSCRIPTS}, Tensor? seed, bool save, {_JOINT_OPTIONS}, {_OPTIONS})"
-    " -> (Tensor, Tensor, Tensor)",
-    _joint_loss,
-    _joint_fake,
-    _joint_remember,
-    _joint_backward,
-)
-_joint_gradient = define(
-    f"joint_gradient({_SAVED}, {_MODEL}, Tensor? band_starts, Tensor? seed, bool[] wanted, {_JOINT_OPTIONS}, "
-    f"{_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    _joint_gradients,
-    _joint_gradients_fake,
-)
+def _operator_for(operation: Operation[Any]) -> Operator:
+    return _OPERATORS.get(operation) or _OPERATORS.setdefault(operation, Operator(operation))
 
 
-# The additive joiner's emissions, and the targets that go with them. After the two inputs come the targets,
-# the lengths and the options.
-
-
-def _additive(inputs: Sequence[Any], compute: Callable[[Additive], Sequence[Array]]) -> tuple[Tensor, ...]:
-    backend = _tensors.backend_for(inputs[0])
-    with backend.arrays.scope():
-        additive = Additive(backend, inputs[0], inputs[1], Transcripts(*inputs[2:5]), Options(*inputs[5:]))
-        return tuple(map(backend.arrays.export, compute(additive)))
-
-
-def _emissions_and_targets(additive: Additive) -> tuple[Array, Array]:
-    emissions, transcripts = additive.emissions()
-    return emissions, transcripts.targets
-
-
-def _additive_fake(encoder: Tensor, predictor: Tensor, targets: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    (batch, frames, _), nodes = encoder.shape, predictor.shape[1]
-    shape = batch, frames, nodes, Options(*rest[2:]).graph().emissions
-    columns = torch.sym_min(nodes - 1, targets.shape[1])
-    emissions = encoder.new_empty(shape, dtype=_loss_type(encoder, predictor))
-    return emissions, encoder.new_empty((batch, columns), dtype=torch.int64)
-
-
-def _additive_remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.arguments = Options(*inputs[5:])._replace(check=False)
-
-
-def _additive_backward(ctx: Any, d_emissions: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_additive_gradient(d_emissions, *ctx.saved_tensors, *ctx.arguments), *[None] * (3 + _OPTION_COUNT)
-
-
-additive_emissions = define(
-    f"additive_emissions({_SIDES}, {_LENGTHS}, {_OPTIONS}) -> (Tensor, Tensor)",
-    lambda *inputs: _additive(inputs, _emissions_and_targets),
-    _additive_fake,
-    _additive_remember,
-    _additive_backward,
-)
-_additive_gradient = define(
-    f"additive_gradient(Tensor d_emissions, {_SIDES}, {_LENGTHS}, {_OPTIONS}) -> (Tensor, Tensor)",
-    lambda d_emissions, *inputs: _additive(inputs, lambda additive: additive.gradients(d_emissions)),
-    lambda d_emissions, *inputs: tuple(side.new_empty(side.shape) for side in inputs[:2]),
-)
-
-
-# The operators without a gradient.
-
-
-def _band_starts(encoder: Tensor, predictor: Tensor, *rest: Any) -> Any:
-    backend = _tensors.backend_for(encoder)
-    with backend.arrays.scope():
-        return _band.choose_band_starts(
-            backend, encoder, predictor, Transcripts(*rest[:3]), Options(*rest[4:]), rest[3]
-        )
-
-
-def _align(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    backend = _tensors.backend_for(logits)
-    with backend.arrays.scope():
-        best = _losses.align(backend, logits, Transcripts(*rest[:4]), Options(*rest[4:]))
-        return best.frames, best.scores
-
-
-def _align_fake(logits: Tensor, targets: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    frames = logits.new_empty(targets.shape, dtype=torch.int64)
-    return frames, logits.new_empty(targets.shape[:1], dtype=_loss_type(logits))
-
-
-def _occupancy(logits: Tensor, *rest: Any) -> Any:
-    backend = _tensors.backend_for(logits)
-    with backend.arrays.scope():
-        return _losses.occupancy(backend, logits, Transcripts(*rest[:4]), Options(*rest[4:]))
-
-
-def _occupancy_fake(logits: Tensor, targets: Tensor, *rest: Any) -> Tensor:
-    packed = logits.dim() == 2
-    frames = torch.library.get_ctx().new_dynamic_size() if packed else logits.shape[1]
-    nodes = targets.shape[1] + 1 if packed or rest[2] is not None else logits.shape[2]
-    return logits.new_empty((targets.shape[0], frames, nodes), dtype=_loss_type(logits))
-
-
-band_starts = define(
-    f"band_starts({_SIDES}, {_LENGTHS}, int band_width, {_OPTIONS}) -> Tensor",
-    _band_starts,
-    lambda encoder, *_: encoder.new_empty(encoder.shape[:2], dtype=torch.int64),
-)
-align = define(f"align(Tensor logits, {_TRANSCRIPTS}, {_OPTIONS}) -> (Tensor, Tensor)", _align, _align_fake)
-occupancy = define(f"occupancy(Tensor logits, {_TRANSCRIPTS}, {_OPTIONS}) -> Tensor", _occupancy, _occupancy_fake)
+loss = _operator_for(stored.LOSS)
+posteriors = _operator_for(stored.POSTERIORS)
+align = _operator_for(stored.ALIGN)
+occupancy = _operator_for(stored.OCCUPANCY)
+joint_loss = _operator_for(fused.LOSS)
+additive_emissions = _operator_for(additive.EMISSIONS)
+band_starts = _operator_for(band.BAND_STARTS)

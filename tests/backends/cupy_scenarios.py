@@ -118,6 +118,66 @@ def streams():
             assert all(set(array.streams) == {stream.ptr or 1} for array in foreign)
 
 
+def lenders_are_waited_for():
+    """A lender may reuse its memory, or read ``out``, as soon as the call returns."""
+    with machine() as (cupy, double):
+        batch = make_batch()
+        own, order = list(map(cupy.asarray, batch)), []
+        double.launches = double.synchronisations = order
+        step(own, check=False)
+        assert "streamSynchronize" not in order
+        for lent in range(4):
+            order.clear()
+            step([on_device(batch[i]) if i == lent else array for i, array in enumerate(own)], check=False)
+            assert (len(order), order[-1]) == (len(KERNELS) + 1, "streamSynchronize")
+        order.clear()
+        double.capturing = True
+        step(map(on_device, batch), check=False)
+        assert len(order) == len(KERNELS)
+        with pytest.raises(RuntimeError, match="check=False"):
+            step(own)
+
+
+def bad_buffers_for_the_gradient():
+    with machine():
+        logits, *transcripts = make_batch()
+        memory = np.concatenate([logits.ravel(), logits.ravel()])
+        first, second, across = (memory[i : i + logits.size].reshape(logits.shape) for i in (0, logits.size, 5))
+        with pytest.raises(ValueError, match="out overlaps logits"):
+            step([on_device(first), *transcripts], out=on_device(across))
+        loss, _ = step([on_device(first), *transcripts], out=on_device(second))
+        assert_right((loss, second), [logits, *transcripts])
+        second.flags.writeable, before = False, second.copy()
+        with pytest.raises(ValueError, match="out is read-only"):
+            step([on_device(first), *transcripts], out=on_device(second), grad_output=2.0)
+        assert (second == before).all()
+
+
+def a_lender_that_refuses_streams():
+    class LikeTensorFlow:
+        def __init__(self, array):
+            self.lent = on_device(array)
+            self.__dlpack_device__ = self.lent.__dlpack_device__
+
+        def __dlpack__(self, *, stream=None, **options):
+            if stream is not None:
+                raise RuntimeError("tf.Tensor does not support DLPack export with a non-None stream")
+            return self.lent.__dlpack__(**options)
+
+    with machine():
+        assert_right(step(map(LikeTensorFlow, make_batch())), make_batch())
+
+
+def values_out_of_range():
+    with machine() as (cupy, _):
+        batch = make_batch()
+        wrong = batch[1].copy()
+        wrong[1, 0] = 13
+        with pytest.raises(ValueError, match=r"targets\[1, 0\] is 13"):
+            step(map(cupy.asarray, [batch[0], wrong, *batch[2:]]))
+        assert_right(step(map(cupy.asarray, batch)), batch)
+
+
 def only_the_check_synchronises():
     with machine() as (cupy, double):
         logits, *transcripts = map(cupy.asarray, make_batch())
@@ -176,25 +236,13 @@ def tensors():
     with machine() as (cupy, double):
         import torch
 
-        from cupy_rnnt.torch import _tensors, rnnt_loss
+        from cupy_rnnt.torch import _devices, _private, rnnt_loss
 
-        class TensorsInHostMemory(_tensors.DeviceTensors):
-            def __init__(self, device):
-                super().__init__(device)
-                self.device = torch.device("cpu")
-
-            def flag(self):
-                return None
-
-        backend_for, to_dlpack = _tensors.backend_for, _tensors.to_dlpack
-        on_gpu, stream = SimpleNamespace(is_cuda=True, device=torch.device("cuda:1")), SimpleNamespace()
+        backend, stream = _devices._on_gpu(torch.device("cuda:1")), SimpleNamespace()
         with (
-            mock.patch.object(_tensors, "DeviceTensors", TensorsInHostMemory),
-            mock.patch.object(_tensors, "backend_for", lambda _: backend_for(on_gpu)),
-            mock.patch.object(_tensors, "to_dlpack", lambda tensor: cupy_double.relabel(to_dlpack(tensor), 1)),
-            mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
-            mock.patch.object(torch.cuda, "current_device", lambda: 0),
-            mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: stream.cuda_stream, create=True),
+            mock.patch.object(_devices, "backend_for", lambda _: backend),
+            mock.patch.object(backend.device, "place", torch.device("cpu")),
+            mock.patch.object(_private, "_raw_stream", lambda _: stream.cuda_stream),
             cupy.cuda.Stream(),
             concurrent.futures.ThreadPoolExecutor(1) as other_thread,
         ):
@@ -210,6 +258,7 @@ def tensors():
                 assert [launch.stream for launch in double.launches] == [0x7F00_0000_1230] * (len(KERNELS) - 1) + [0]
                 assert {launch.device for launch in double.launches} == {1}
         assert not double.mallocs
+        assert double.synchronisations == ["eventSynchronize"] * 2  # The check's, and no copy.
         assert cupy.cuda.Device().id == 0
 
 

@@ -45,7 +45,19 @@ def run(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["cupy_arrays", "dlpack_arrays", "tensors", "streams", "two_devices", "only_the_check_synchronises"]
+    "scenario",
+    [
+        "cupy_arrays",
+        "dlpack_arrays",
+        "tensors",
+        "streams",
+        "two_devices",
+        "only_the_check_synchronises",
+        "lenders_are_waited_for",
+        "bad_buffers_for_the_gradient",
+        "a_lender_that_refuses_streams",
+        "values_out_of_range",
+    ],
 )
 def test_calls(run, scenario):
     run(scenario)

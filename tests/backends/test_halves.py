@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from cupy_rnnt import _halves
+from cupy_rnnt._core import halves
 
 EVERY_PATTERN = np.arange(1 << 16, dtype=np.uint16)
-CONVERSIONS = [(_halves.to_float16, np.float16), (_halves.to_bfloat16, ml_dtypes.bfloat16)]
+CONVERSIONS = [(halves.to_float16, np.float16), (halves.to_bfloat16, ml_dtypes.bfloat16)]
 
 
 def hard_cases(dtype):
@@ -31,8 +31,8 @@ def assert_rounds_like_astype(convert, dtype, values):
 
 def test_every_bfloat16_widens_exactly():
     expected = EVERY_PATTERN.view(ml_dtypes.bfloat16).astype(np.float32)
-    for stored in (ml_dtypes.bfloat16, _halves.BFLOAT16):
-        assert _halves.from_bfloat16(EVERY_PATTERN.view(stored)).tobytes() == expected.tobytes()
+    for stored in (ml_dtypes.bfloat16, halves.BFLOAT16):
+        assert halves.from_bfloat16(EVERY_PATTERN.view(stored)).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize(("convert", "dtype"), CONVERSIONS)

@@ -13,12 +13,15 @@ import numpy as np
 import pytest
 
 import cupy_rnnt
-from cupy_rnnt import TDT, MultiBlank, _select
-from cupy_rnnt._arrays import sum_type
-from cupy_rnnt._backend import ACTIVATIONS, Joiner
+from cupy_rnnt import TDT, MultiBlank
+from cupy_rnnt._arrays import calls
+from cupy_rnnt._core import dlpack
+from cupy_rnnt._core.interfaces import Joiner
+from cupy_rnnt._core.options import ACTIVATIONS, parse_options
+from cupy_rnnt._core.specs import sum_type
 from cupy_rnnt._cuda import tuning
-from cupy_rnnt._cuda.kernels import BLOCK, source_of
-from cupy_rnnt._options import parse_options
+from cupy_rnnt._cuda.kernels import BLOCK
+from cupy_rnnt._cuda.source import source_of
 from support import emulator
 from support.front_ends import all_backends, as_cupy_passes, emulated_launch, on_emulator
 from support.reference import relative_error
@@ -105,16 +108,18 @@ def test_every_width_up_to_four_vectors(cuda_backend, dtype):
 @each_dtype
 def test_each_step_in_the_lanes_per_row_and_the_rows_per_block(cuda_backend, dtype):
     def shape(classes):
-        return tuning.score_shape(classes * dtype.itemsize), min(tuning.gradient_tile(classes * dtype.itemsize), 3)
+        return tuning.CURRENT.score_shape(classes * dtype.itemsize), min(
+            tuning.CURRENT.gradient_tile(classes * dtype.itemsize), 3
+        )
 
-    widest = max(tuning.PARAMETERS["score_tile_bytes"], tuning.PARAMETERS["gradient_tile_bytes"]) // dtype.itemsize
+    widest = max(tuning.CURRENT.score_tile_bytes, tuning.CURRENT.gradient_tile_bytes) // dtype.itemsize
     assert_rows_right(cuda_backend, [*changes(shape, range(2, widest)), *around(widest)], dtype)
 
 
 @each_dtype
 def test_each_number_of_vectors_in_flight(cuda_backend, dtype):
     vector = VECTOR_BYTES // dtype.itemsize
-    full = [n for n in range(2, (DEEPEST + 1) * WARP + 1) if n % tuning.score_shape(n * VECTOR_BYTES)[1] == 0]
+    full = [n for n in range(2, (DEEPEST + 1) * WARP + 1) if n % tuning.CURRENT.score_shape(n * VECTOR_BYTES)[1] == 0]
     for vectors in (*full, *range(BLOCK, (DEEPEST + 2) * BLOCK, BLOCK)):
         for classes in (vectors * vector - 1, vectors * vector, (vectors + 1) * vector):
             assert_right(cuda_backend, make_batch([(1, 0)], classes, dtype))
@@ -123,8 +128,8 @@ def test_each_number_of_vectors_in_flight(cuda_backend, dtype):
 @each_dtype
 @pytest.mark.parametrize("classes", [3, 29, 500, 1025])
 def test_rows_that_just_fill_and_just_overflow_a_block(cuda_backend, dtype, classes):
-    tile, lanes = tuning.score_shape(classes * dtype.itemsize)
-    for rows in around(BLOCK // lanes, tile, tuning.gradient_tile(classes * dtype.itemsize), BLOCK):
+    tile, lanes = tuning.CURRENT.score_shape(classes * dtype.itemsize)
+    for rows in around(BLOCK // lanes, tile, tuning.CURRENT.gradient_tile(classes * dtype.itemsize), BLOCK):
         assert_right(cuda_backend, make_batch([(max(rows, 1), 0)], classes, dtype))
 
 
@@ -162,7 +167,7 @@ def cornered(positions, dtype=np.float32):
     return batch
 
 
-@pytest.mark.parametrize("positions", around(WARP, 2 * WARP, tuning.PARAMETERS["sweep_threads"]))
+@pytest.mark.parametrize("positions", around(WARP, 2 * WARP, tuning.CURRENT.sweep_threads))
 def test_levels_that_just_fill_and_just_overflow_the_sweeps_threads(cuda_backend, positions):
     assert_right(cuda_backend, cornered(positions))
 
@@ -174,7 +179,7 @@ def test_striding_threads_and_global_memory_give_the_same_bits(cuda_backend, fam
         batch = make_batch([longest, (9, 5)], 9, dtype, family)
         expected = assert_right(cuda_backend, batch)
         for change in ({"sweep_threads": WARP}, {"ring_bytes": 0}):
-            with mock.patch.dict(tuning.PARAMETERS, change):
+            with mock.patch.object(tuning, "CURRENT", tuning.Tuning(**change)):
                 assert assert_right(cuda_backend, batch) == expected
 
 
@@ -188,8 +193,8 @@ def test_every_number_of_levels_up_to_twice_the_prefetch(cuda_backend, family):
 @pytest.mark.parametrize("surplus", [-9, 9], ids=["more labels", "more frames"])
 def test_the_widest_ring_and_the_first_that_does_not_fit(cuda_backend, surplus):
     far = {"topology": MultiBlank((2, 40))}  # With short arcs the threads run out before the shared memory does.
-    reach = parse_options(0, **far).graph().reach
-    fits, overflows = changes(lambda positions: tuning.sweep_shape(positions, reach)[1], range(1, 1 << 14))
+    reach = parse_options(**far).graph().reach
+    fits, overflows = changes(lambda positions: tuning.CURRENT.sweep_shape(positions, reach)[1], range(1, 1 << 14))
     for positions in (fits, overflows):
         lengths = positions - 1 + max(surplus, 0), positions - 1 - min(surplus, 0)
         assert_right(cuda_backend, make_batch([lengths], 9, family="multiblank") | far)
@@ -197,7 +202,7 @@ def test_the_widest_ring_and_the_first_that_does_not_fit(cuda_backend, surplus):
 
 @pytest.mark.parametrize(("name", "value"), [(name, v) for name, values in tuning.CANDIDATES.items() for v in values])
 def test_every_candidate_of_the_tuner(cuda_backend, monkeypatch, name, value):
-    monkeypatch.setitem(tuning.PARAMETERS, name, value)
+    monkeypatch.setattr(tuning, "CURRENT", tuning.Tuning(**{name: value}))
     if name.startswith("sweep"):
         assert_right(cuda_backend, cornered(value + 1))
     for dtype, classes in zip(DTYPES.values(), (29, 1025, 500, 3), strict=True):
@@ -213,8 +218,8 @@ def assert_joiner_right(front_end, dtype, frames, width, size, activation="tanh"
     totals = [np.ones(shape, sum_type(dtype.name)) for shape in shapes[:2]]
 
     def run(cells, encoder, predictor, d_hidden, hidden, *totals):
-        backend = _select.backend_for("encoder", encoder)
-        adopt = functools.partial(backend.arrays.adopt, "array")
+        backend = calls.backend_for(dlpack.gpu_of("encoder", encoder))
+        adopt = functools.partial(backend.device.adopt, "array")
         joiner = Joiner(adopt(encoder), adopt(predictor), activation, dropout=0.25, seed=2**40 + 1)
         backend.join(joiner, cells, adopt(hidden))
         backend.unjoin(joiner, cells, adopt(d_hidden), *totals)
@@ -328,7 +333,7 @@ def test_the_lattice_kernels_stay_inside_their_buffers(monkeypatch, side, family
             assert_right(fenced, layout)
             np.testing.assert_array_equal(fenced.rnnt_align(**layout).frames, cupy_rnnt.rnnt_align(**layout).frames)
             np.testing.assert_allclose(fenced.rnnt_occupancy(**layout), cupy_rnnt.rnnt_occupancy(**layout), atol=1e-5)
-    monkeypatch.setitem(tuning.PARAMETERS, "ring_bytes", 0)
+    monkeypatch.setattr(tuning, "CURRENT", tuning.Tuning(ring_bytes=0))
     assert_right(fenced, batch)
 
 

@@ -15,7 +15,6 @@ import torch
 
 import cupy_rnnt
 from cupy_rnnt import TDT, MultiBlank
-from cupy_rnnt._arrays import Arrays
 from cupy_rnnt._numpy import backend as numpy_backend
 from cupy_rnnt._numpy import pool, sweep
 from support.expectations import (
@@ -37,7 +36,7 @@ every_topology = pytest.mark.parametrize("topology", TOPOLOGIES.values(), ids=TO
 
 
 def use_threads(monkeypatch, count):
-    monkeypatch.setattr(Arrays, "threads", lambda _: count)
+    monkeypatch.setattr(pool, "available_threads", lambda: count)
 
 
 def threaded_batch(dtype=np.float32, seed=0):

@@ -6,22 +6,22 @@ and each of the others gets one variant of every kernel, a different one each ti
 
 import itertools
 import re
-import struct
 
-import numpy as np
 import pytest
 
-from cupy_rnnt import _backend, _topology
-from cupy_rnnt._arrays import FLOAT_SIZES
+from cupy_rnnt._core import graph
+from cupy_rnnt._core.graph import graph_of
+from cupy_rnnt._core.options import ACTIVATIONS
+from cupy_rnnt._core.specs import FLOAT_SIZES, sum_type
 from cupy_rnnt._cuda import kernels
-from cupy_rnnt._cuda.kernels import COMPILE_OPTIONS, SIGNATURES, Struct, Variant, source_folder, source_of
-from cupy_rnnt._options import REDUCTIONS
-from cupy_rnnt._topology import graph_of
+from cupy_rnnt._cuda.kernels import KERNELS, Variant
+from cupy_rnnt._cuda.source import COMPILE_OPTIONS, source_folder, source_of
+from cupy_rnnt._cuda.structs import layout_of
 
 nvrtc = pytest.importorskip("cupy.cuda").nvrtc
 
 ARCHITECTURES = [number for number in nvrtc.getSupportedArchs() if number >= 75]
-GRAPHS = {graph: name for name, graph in _topology._FIXED.items()}
+GRAPHS = {table: name for name, table in graph._FIXED.items()}
 GRAPHS |= {graph_of("tdt", (0, 1, 2, 3, 4)): "tdt", graph_of("multiblank", (2, 4, 8)): "multiblank"}
 TRANSDUCERS = [graph for graph in GRAPHS if not graph.ctc]
 BY_EMISSIONS = [graph for graph, name in GRAPHS.items() if name in ("regular", "tdt", "multiblank")]
@@ -29,7 +29,9 @@ SUMS = ("float32", "float64")
 
 
 def _variants(name, dtypes, graphs=(None,), viterbi=False, activations=(None,)):
-    return [Variant(name, d, g, viterbi, a) for d, g, a in itertools.product(dtypes, graphs, activations)]
+    stored = "stored" in KERNELS[name].compiled
+    choices = itertools.product(dtypes, graphs, activations)
+    return [Variant(name, d if stored else None, sum_type(d), g, viterbi, a) for d, g, a in choices]
 
 
 VARIANTS = {
@@ -40,14 +42,14 @@ VARIANTS = {
     "finish": _variants("finish", SUMS, GRAPHS),
     "gradient": _variants("gradient", FLOAT_SIZES),
     # Of the topology, the additive joiner knows only the emissions.
-    **{name: _variants(name, FLOAT_SIZES, BY_EMISSIONS) for name in SIGNATURES if name.startswith("additive")},
+    **{name: _variants(name, FLOAT_SIZES, BY_EMISSIONS) for name in KERNELS if name.startswith("additive")},
     "mark": _variants("mark", ["float32"], TRANSDUCERS),
-    "join": _variants("join", FLOAT_SIZES, activations=_backend.ACTIVATIONS),
-    "unjoin": _variants("unjoin", FLOAT_SIZES, activations=_backend.ACTIVATIONS),
+    "join": _variants("join", FLOAT_SIZES, activations=ACTIVATIONS),
+    "unjoin": _variants("unjoin", FLOAT_SIZES, activations=ACTIVATIONS),
 }
 # The fewest 16-byte loads and stores. Up to two of score's loads fetch an utterance's lengths, not logits.
 VECTOR_ACCESSES = {"score": (3, 0), "gradient": (2, 2), "join": (2, 1)}
-PTX_TYPES = {int: "u64", np.int32: "u32", np.float64: "f64"}
+PTX_TYPES = {kernels.POINTER: "u64", kernels.LONG: "u64", kernels.INT: "u32", kernels.DOUBLE: "f64"}
 
 
 def compile_source(source, architecture):
@@ -82,7 +84,9 @@ def faults_of(variant, architecture):
     frames = re.findall(r"\d+ bytes stack frame.*", report)
     assert frames, report
     yield from (line for line in frames if re.search("[1-9]", line))
-    declared = [kind.layout.size if isinstance(kind, Struct) else PTX_TYPES[kind] for kind in SIGNATURES[variant.name]]
+    declared = [
+        PTX_TYPES.get(kind) or layout_of(kind).dtype.itemsize for kind in KERNELS[variant.name].parameters.values()
+    ]
     if (found := parameters_in(ptx, variant.name)) != declared:
         yield f"it takes {found}, but Python passes {declared}"
     found, fewest = vector_accesses_in(ptx), VECTOR_ACCESSES.get(variant.name, (0, 0))
@@ -92,7 +96,7 @@ def faults_of(variant, architecture):
 
 
 def test_every_kernel_is_listed():
-    assert set(VARIANTS) == set(SIGNATURES) == {path.stem for path in source_folder().glob("*.cu")}
+    assert set(VARIANTS) == set(KERNELS) == {path.stem for path in source_folder().glob("*.cu")}
     assert ARCHITECTURES[0] == 75
 
 
@@ -110,54 +114,16 @@ def test_kernels_stay_in_registers_use_vectors_and_take_what_python_passes(archi
     assert not faults, "\n".join(faults)
 
 
-def assert_in_cuda(variant, claims):
-    traits = "template <class T> constexpr bool floating(T*) { return false; }\n"
-    traits += "constexpr bool floating(double*) { return true; }\n"
-    checks = "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
-    compile_source(f"{source_of(variant)}\n{traits}{checks}", ARCHITECTURES[0])
+@pytest.mark.parametrize("name", KERNELS)
+def test_python_names_the_parameters_in_the_kernels_order(name):
+    listed = re.search(rf"\b{name}\(([^)]*)\) {{", (source_folder() / f"{name}.cu").read_text(encoding="utf-8"))[1]
+    assert [parameter.split()[-1] for parameter in listed.split(",")] == list(KERNELS[name].parameters)
 
 
-def layout_claims(declared):
-    yield f"sizeof({declared.name}) == {declared.layout.size}"
-    codes = "@"
-    for field, code in declared.fields.items():
-        codes += code
-        size, member = struct.calcsize(code), f"{declared.name}::{field}"
-        yield f"__INTADDR__(&(({declared.name}*)0)->{field}) == {struct.calcsize(codes) - size}"
-        yield f"sizeof({member}) == {size}"
-        yield f"floating((decltype({member})*)0) == {int(code == 'd')}"
-
-
-STRUCTS = {kind: name for name, kinds in SIGNATURES.items() for kind in kinds if isinstance(kind, Struct)}
-
-
-@pytest.mark.parametrize("declared", STRUCTS, ids=lambda declared: declared.name)
-def test_struct_fields_lie_where_python_packs_them(declared):
-    variant = VARIANTS[STRUCTS[declared]][0]
-    assert_in_cuda(variant, layout_claims(declared))
-    backwards = Struct(declared.name, **dict(reversed(declared.fields.items())))
+def test_the_workspace_allows_for_each_structs_size():
+    """With two emissions and float32 sums. A struct that goes by value is compared with the PTX above."""
+    source, claim = source_of(VARIANTS["prepare"][0]), "static_assert(sizeof({}) == {});"
+    sizes = {"Utterance": 16, "Norm": 8, "Emissions": 16}
+    compile_source(source + "".join(claim.format(*pair) for pair in sizes.items()), ARCHITECTURES[0])
     with pytest.raises(AssertionError, match="static assertion failed"):
-        assert_in_cuda(variant, layout_claims(backwards))
-
-
-def _named(module, names):
-    return {name: getattr(module, name) for name in names.split()}
-
-
-def _numbered(names):
-    return {name.upper(): number for number, name in enumerate(names)}
-
-
-SHARED_CONSTANTS = {
-    "sweep": _named(kernels, "BLOCK SWEEP_THREADS") | _named(_topology, "LABEL BLANK"),
-    "gradient": _named(_backend, "UTTERANCE PEAK INVERSE_SUM OCCUPANCY PAIRS"),
-    "finish": _numbered("no_reduction" if name == "none" else name for name in REDUCTIONS),
-    "join": _numbered(_backend.ACTIVATIONS) | _named(kernels, "JOIN_LANES"),
-    # What `Lattice` allocates for each, with two emissions and float32 sums.
-    "prepare": {"sizeof(Utterance)": 16, "sizeof(Norm)": 8, "sizeof(Emissions)": 16},
-}
-
-
-@pytest.mark.parametrize("name", SHARED_CONSTANTS)
-def test_constants_that_both_sides_declare_agree(name):
-    assert_in_cuda(VARIANTS[name][0], [f"{key} == {value}" for key, value in SHARED_CONSTANTS[name].items()])
+        compile_source(source + claim.format("Norm", 16), ARCHITECTURES[0])

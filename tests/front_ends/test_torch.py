@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cupy_rnnt.torch
 from cupy_rnnt import MultiBlank
-from cupy_rnnt.torch import _library
+from cupy_rnnt.torch import _operators
 from support import python_path
 from support.reference import by_enumeration, random_batch, relative_error
 from support.torch_steps import DURATIONS, STEPS, assert_near, exact, gradients, logits_of, run, tensors
@@ -26,7 +26,7 @@ every_step = pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 def inputs(request, torch_backend, monkeypatch):
     """Eager calls skip the dispatcher unless something observes them. Both routes must behave alike."""
     if request.param == "dispatcher":
-        monkeypatch.setattr(_library, "_observed", lambda tensors: True)
+        monkeypatch.setattr(_operators, "_observed", lambda tensors: True)
     with torch_backend.active():
         yield tensors(torch_backend)
 

@@ -5,6 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cupy_rnnt.torch as losses
+from cupy_rnnt._core.options import Options
+from cupy_rnnt.torch import _operators
+from cupy_rnnt.torch._functional import tensors as named
 from support.front_ends import all_backends
 from support.torch_steps import EACH, STEPS, TDT_LOSS, assert_near, logits_of, run, tensors
 
@@ -162,6 +165,12 @@ def every_call(inputs):
     losses.rnnt_occupancy(logits, *transcripts, blank=-1)
     losses.rnnt_occupancy(packed(inputs), *transcripts, blank=-1)
     losses.rnnt_occupancy(logits[:, :, :3], *transcripts, blank=-1, band_starts=starts)
+    for check in (True, False):
+        _operators.posteriors(named(*transcripts, logits=logits), Options(blank=-1, check=check))
+    losses.rnnt_loss(logits, *transcripts, blank=-1, check=False)
+    losses.rnnt_align(logits, *transcripts, blank=-1, check=False)
+    losses.rnnt_occupancy(logits, *transcripts, blank=-1, check=False)
+    losses.additive_rnnt_loss(*inputs[:2], *transcripts, blank=-1, check=False).backward()
 
 
 def operator_names():
@@ -176,7 +185,7 @@ def test_opcheck(torch_backend, name):
         calls = [call for call in recorder.calls if call[0].name() == name]
         assert calls
         for operator, arguments in calls:
-            fresh = [detached(value, differentiable=not name.endswith("gradient")) for value in arguments]
+            fresh = [detached(value, differentiable="gradient" not in name) for value in arguments]
             assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
 
 

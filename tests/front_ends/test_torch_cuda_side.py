@@ -2,19 +2,20 @@
 
 import ast
 import concurrent.futures
-import contextlib
-import ctypes
-import functools
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from cupy_rnnt._cuda import driver
+import cupy_rnnt.torch as losses
 from cupy_rnnt._cuda.backend import CudaBackend
-from cupy_rnnt.torch import _tensors
+from cupy_rnnt._numpy.backend import NumpyBackend
+from cupy_rnnt.torch import _devices, _private
+from support.torch_steps import STEPS, assert_near, run, tensors
 
 
 def on_gpu(number):
@@ -24,12 +25,11 @@ def on_gpu(number):
 def test_these_tests_cover_every_use_of_torch_cuda():
     uses = {
         (path.name, node.attr)
-        for path in Path(_tensors.__file__).parents[1].rglob("*.py")
+        for path in Path(_devices.__file__).parent.glob("*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "torch.cuda" and path.name != "__main__.py"
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "torch.cuda"
     }
-    names = "current_device", "device", "Event", "is_current_stream_capturing"
-    assert uses == {("_tensors.py", name) for name in names}
+    assert uses == {("_devices.py", "get_device_capability"), ("_private.py", "current_stream")}
 
 
 def test_pytorchs_own_compiler_launches_on_the_same_raw_stream():
@@ -40,95 +40,122 @@ def test_pytorchs_own_compiler_launches_on_the_same_raw_stream():
     assert "from torch._C import _cuda_getCurrentRawStream" in inductor
 
 
-def test_each_call_launches_on_the_stream_that_is_then_current_on_the_tensors_gpu(monkeypatch):
+@pytest.mark.parametrize("private", [True, False])
+def test_each_call_asks_for_the_stream_that_is_then_current_on_the_tensors_gpu(monkeypatch, private):
     current = {0: 0x1000, 1: 0x2000}
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", current.get, raising=False)
-    monkeypatch.setattr(driver, "launch", lambda stream: stream.ptr)
+    monkeypatch.setattr(_private, "_raw_stream", current.get if private else None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu: private or SimpleNamespace(cuda_stream=current[gpu]))
 
-    def stream_of_a_launch(gpu):
-        backend = _tensors.backend_for(on_gpu(gpu))
+    def stream_of(gpu):
+        backend = _devices.backend_for(on_gpu(gpu))
         assert isinstance(backend, CudaBackend)
-        return backend._launcher()
+        assert backend.driver.gpu == gpu
+        return backend.device.stream()
 
-    assert [stream_of_a_launch(gpu) for gpu in (1, 0)] == [0x2000, 0x1000]
+    assert [stream_of(gpu) for gpu in (1, 0)] == [0x2000, 0x1000]
     current[1] = 0
     with concurrent.futures.ThreadPoolExecutor(1) as backward_thread:
-        assert backward_thread.submit(stream_of_a_launch, 1).result() == 0
+        assert backward_thread.submit(stream_of, 1).result() == 0
 
 
-@pytest.mark.parametrize("failure", [None, KeyError])
-@pytest.mark.parametrize("start", [0, 1])
-def test_both_libraries_enter_the_tensors_gpu_and_leave_it_again(monkeypatch, failure, start):
-    """PyTorch's own ``device`` runs, down to its calls into C++."""
-    current = {"torch": start, "cupy": 0}
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_the_public_fallbacks_give_the_same_results(monkeypatch, step):
+    inputs = tensors(SimpleNamespace(device="cpu"))
+    expected = run(step, inputs)
+    for name in ("_transforms_active", "_mode_count", "_disable_dynamo"):
+        monkeypatch.setattr(_private, name, None)
+    assert_near(run(_private.untraced(step), inputs), expected, 0)
 
-    def exchange(gpu):
-        before, current["torch"] = current["torch"], gpu
-        return before
+    def total(encoder):
+        return step(encoder, *inputs[1:]) @ torch.linspace(0.5, 2, 3)
 
-    @contextlib.contextmanager
-    def cupy_device(gpu):
-        before, current["cupy"] = current["cupy"], gpu
-        try:
-            yield
-        finally:
-            current["cupy"] = before
-
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: current["torch"])
-    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
-    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
-    monkeypatch.setattr(driver, "cupy", lambda: mock.Mock(**{"cuda.Device": cupy_device}))
-    with contextlib.suppress(KeyError), _tensors.DeviceTensors(on_gpu(1).device).scope():
-        assert current == {"torch": 1, "cupy": 1}
-        if failure:
-            raise failure
-    assert current == {"torch": start, "cupy": 0}
-
-
-def test_the_flag_is_pinned_and_read_only_after_the_event_on_the_current_stream(monkeypatch):
-    event, zeros, capturing = mock.create_autospec(torch.cuda.Event, instance=True), torch.zeros, [False]
-    monkeypatch.setattr(torch.cuda, "Event", lambda: event)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing[0])
-    monkeypatch.setattr(torch, "zeros", lambda *size, pin_memory, **rest: pin_memory and zeros(*size, **rest))
-    monkeypatch.setattr(_tensors, "_flag", functools.cache(_tensors._flag.__wrapped__))
-    arrays = _tensors.DeviceTensors(on_gpu(1).device)
-
-    flag = arrays.flag()
-    flag.post()
-    event.record.assert_called_once_with()
-    event.synchronize.side_effect = lambda: ctypes.memset(flag.address, 1, 1)  # The kernel runs late.
-    assert flag.is_raised()
-    event.synchronize.side_effect = None
-    assert not arrays.flag().is_raised()
-    capturing[0] = True
-    with pytest.raises(RuntimeError, match="check=False"):
-        flag.is_raised()
+    assert_near([torch.func.grad(total)(inputs[0].detach())], expected[1:2])
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(total, (inputs[0].detach(),), (inputs[0].detach(),))
 
 
 def test_memory_is_asked_of_pytorch_on_the_tensors_gpu():
-    arrays = _tensors.DeviceTensors(on_gpu(1).device)
-    for name, arguments in (("empty", ((2, 3), "bfloat16")), ("zeros", ((2, 3), "float32")), ("arange", (4,))):
+    device = _devices.GpuTensors(on_gpu(1).device)
+    for name in ("empty", "zeros"):
         with mock.patch.object(torch, name) as allocate:
-            assert getattr(arrays, name)(*arguments) is allocate.return_value
-        assert allocate.call_args.kwargs["device"] == torch.device("cuda:1")
+            assert getattr(device, name)((2, 3), "bfloat16") is allocate.return_value
+        assert allocate.call_args.kwargs == {"device": torch.device("cuda:1"), "dtype": torch.bfloat16}
 
 
 def test_a_tensor_on_another_gpu_is_refused():
     with pytest.raises(ValueError, match="targets is on GPU 0, but the logits are on GPU 1"):
-        _tensors.DeviceTensors(on_gpu(1).device).adopt("targets", on_gpu(0))
+        _devices.GpuTensors(on_gpu(1).device).adopt("targets", on_gpu(0))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_halves_are_summed_in_float32_by_an_operator_that_pytorch_has(dtype):
-    """Only CUDA implements it, but PyTorch parses the call, and names the overload, on any device."""
-    calls = []
+def test_rocm_tensors_go_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    inputs = tensors(SimpleNamespace(device="cpu"))
+    assert isinstance(_devices.backend_for(inputs[0]), NumpyBackend)
+    found = run(STEPS["pruned"], inputs)
+    monkeypatch.undo()
+    assert_near(found, run(STEPS["pruned"], inputs), 0)
 
-    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            calls.append((operator, *args, kwargs["out"]))
-            return kwargs["out"]
 
-    left, right, total = torch.ones(2, 3, dtype=dtype), torch.ones(3, 4, dtype=dtype), torch.ones(2, 4)
-    with Recorder():
-        _tensors.DeviceTensors(total.device).add_matmul(left, right, total)
-    assert calls == [(torch.ops.aten.addmm.dtype_out, total, left, right, torch.float32, total)]
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.operators.append(operator)
+        return kwargs["out"] if operator is torch.ops.aten.addmm.dtype_out else operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability", "half_sums", "by_cublas"),
+    [
+        (torch.float16, (7, 5), False, True),
+        (torch.float16, (9, 0), True, False),
+        (torch.bfloat16, (7, 5), False, False),
+        (torch.bfloat16, (8, 0), True, True),
+    ],
+)
+def test_halves_are_widened_where_cublas_cannot_sum_them_in_float32(
+    request, monkeypatch, dtype, capability, half_sums, by_cublas
+):
+    """Only CUDA implements ``out_dtype``, but PyTorch parses the call, and names the overload, on any device."""
+    monkeypatch.setattr(_devices, "_capability", lambda _: capability)
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = half_sums
+    left, right, total = torch.ones(2, 257, dtype=dtype), torch.ones(257, 4, dtype=dtype), torch.ones(2, 4) / 8
+    with Recorder() as recorder:
+        _devices.GpuTensors(total.device).add_matmul(left, right, total)
+    assert (recorder.operators == [torch.ops.aten.addmm.dtype_out]) == by_cublas
+    assert by_cublas or (total == 257.125).all()
+
+
+WAITING = {
+    "checked": lambda x, *rest: losses.rnnt_loss(x, *rest, blank=0),
+    "packed": lambda x, *rest: losses.rnnt_loss(x.flatten(0, 2), *rest, blank=0, check=False),
+    "checked CTC": lambda x, *rest: losses.ctc_loss(x[:, 0], *rest, blank=0, reduction="sum"),
+    "checked alignment": lambda x, *rest: losses.rnnt_align(x, *rest, blank=0),
+    "checked occupancy": lambda x, *rest: losses.rnnt_occupancy(x, *rest, blank=0),
+    "checked additive": lambda x, *rest: losses.additive_rnnt_loss(x[:, 0], x[:, 0], *rest, blank=0),
+    "band": lambda x, *rest: losses.choose_band_starts(x[:, 0], x[:, 0], *rest, blank=0, band_width=2, check=False),
+    "fused": lambda x, *rest: losses.joint_rnnt_loss(
+        x[:, 0], x[:, 0], x[0, 0], None, *rest, blank=0, activation="tanh", check=False
+    ),
+    "lengths from elsewhere": lambda x, *rest: losses.rnnt_loss(x.to("meta"), *rest, blank=0, check=False),
+}
+CAPTURABLE = {
+    "padded": lambda x, *rest: losses.rnnt_loss(x, *rest, blank=0, check=False).backward(),
+    "CTC": lambda x, *rest: losses.ctc_loss(x[:, 0], *rest, blank=0, reduction="sum", check=False).backward(),
+    "additive": lambda x, *rest: losses.additive_rnnt_loss(x[:, 0], x[:, 0], *rest, blank=0, check=False).backward(),
+    "alignment": lambda x, *rest: losses.rnnt_align(x, *rest, blank=0, check=False),
+}
+
+
+@pytest.mark.parametrize("name", WAITING | CAPTURABLE)
+def test_just_the_operators_that_wait_are_kept_out_of_cuda_graphs(name):
+    with FakeTensorMode(), Recorder() as recorder:
+        lengths = torch.ones(2, dtype=torch.int64)
+        (WAITING | CAPTURABLE)[name](torch.ones(2, 5, 3, 7, requires_grad=True), lengths.expand(2, 2), lengths, lengths)
+    unsafe = [torch.Tag.cudagraph_unsafe in op.tags for op in recorder.operators if op.namespace == "cupy_rnnt"]
+    assert unsafe
+    assert any(unsafe) == (name in WAITING)

@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-import backends
 import cupy_rnnt
 from cupy_rnnt import TDT, MultiBlank
-from cupy_rnnt._arrays import Arrays
-from cupy_rnnt._cuda.driver import CupyArrays
-from cupy_rnnt.torch._tensors import DeviceTensors
+from cupy_rnnt._cuda.device import CupyDevice
+from cupy_rnnt.torch._devices import GpuTensors
 from support.expectations import (
     FLOAT_TYPES,
     LAYOUTS,
@@ -23,6 +21,7 @@ from support.expectations import (
     is_live,
     ragged_batch,
 )
+from support.front_ends import all_backends, on_emulator
 from support.reference import by_enumeration, random_batch
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error:targets")
@@ -267,13 +266,13 @@ def test_unchecked_bad_values_in_alignment_and_occupancy(array_backend, argument
         assert np.isnan(occupancy[1]).any()
 
 
-if "emulator" in map(repr, backends.all_backends()):
+if "emulator" in map(repr, all_backends()):
 
     @pytest.mark.parametrize(("argument", "layout"), _UNCHECKED)
     def test_unchecked_bad_values_reach_nothing_before_a_buffer(argument, layout):
         """The other tests have the faulting page after each buffer."""
         for batch, options, expected in _unchecked_calls(argument, layout):
-            with backends.on_emulator(side="start"):
+            with on_emulator(side="start"):
                 losses, grad = cupy_rnnt.rnnt_loss_and_grad(*batch, reduction="none", **options)
             assert_only_utterance_1_is_nan(losses, grad, expected)
 
@@ -301,8 +300,8 @@ def test_an_unchecked_bad_label_in_packed_logits(backend):
 def test_check_false_changes_no_bit_and_reads_nothing_back(backend, layout, monkeypatch):
     batch, options = in_layout(ragged_batch(), layout)
     checked = backend.rnnt_loss_and_grad(*batch, blank=0, reduction="token_mean", **options)
-    for arrays in (Arrays, CupyArrays, DeviceTensors):
-        monkeypatch.setattr(arrays, "to_host", lambda *_: pytest.fail("waited for the device"))
+    for device in (CupyDevice, GpuTensors):
+        monkeypatch.setattr(device, "to_host", lambda *_: pytest.fail("waited for the device"))
     unchecked = backend.rnnt_loss_and_grad(*batch, blank=0, reduction="token_mean", check=False, **options)
     assert_same_bits(unchecked, checked)
 

@@ -3,6 +3,7 @@
 import ast
 import email
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,18 +14,21 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# Lowest first. A module may import from its own layer and those before it. Any other module is shared code,
-# which lies below them all.
+# Lowest first. A module may import from its own part, and from the layers before its own.
 LAYERS = (
+    ("_core", "_topology"),
     ("_numpy", "_cuda"),
-    ("_losses", "_joint", "_additive", "_band"),
-    ("__init__", "_api", "_api_joiners", "_plot", "_select", "torch"),
-    ("compat", "__main__"),
+    ("_losses",),
+    ("_arrays", "torch"),
+    ("compat",),
+    ("__init__",),
+    ("__main__",),
 )
 RUN_INSTALLED = """
 import importlib.util
 import cupy_rnnt
-from cupy_rnnt._cuda.kernels import Variant, source_folder, source_of
+from cupy_rnnt._cuda.kernels import Variant
+from cupy_rnnt._cuda.source import source_folder, source_of
 
 assert not any(map(importlib.util.find_spec, ["cupy", "torch", "ml_dtypes"]))
 assert "__global__" in source_of(Variant("gradient", "float32"))
@@ -140,7 +144,7 @@ def test_imports_point_one_way():
     package = ROOT / "cupy_rnnt"
     parts = {path.stem for path in package.iterdir()}
     layer = {part: number for number, members in enumerate(LAYERS) for part in members}
-    assert set(layer) <= parts
+    assert set(layer) == parts - {"__pycache__", "py"}
     for path in package.rglob("*.py"):
         own = path.relative_to(package).parts[0].removesuffix(".py")
         for name in imports_of(path):
@@ -150,5 +154,12 @@ def test_imports_point_one_way():
             assert library != "torch" or own in ("torch", "compat", "__main__"), message
             if library == "cupy_rnnt":
                 part = part if part in parts else "__init__"
-                assert layer.get(part, -1) <= layer.get(own, -1), message
-                assert {own, part} != set(LAYERS[0]), message
+                assert layer[part] < layer[own] or part == own or {own, part} == set(LAYERS[0]), message
+
+
+def test_private_names_of_pytorch_stand_in_one_file():
+    for path in (ROOT / "cupy_rnnt").rglob("*.py"):
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        names = [*imports_of(path), *(ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))]
+        private = [name for name in names if re.match(r"(torch|forward_ad)(\.\w+)*\._[A-Za-z]", name)]
+        assert not private or path.name == "_private.py", (path, private)

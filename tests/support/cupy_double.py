@@ -101,7 +101,7 @@ class _ThreadState(threading.local):
 
 
 class Double:
-    """The pretend machine, and a record of what CuPy has asked of it. Every record is a list."""
+    """The pretend machine, and a record of what CuPy has asked of it. Each record is a list."""
 
     def __init__(self, capabilities):
         self.capabilities = tuple(capabilities)
@@ -111,6 +111,7 @@ class Double:
         self.mallocs: list[int] = []  # in bytes
         self.synchronisations: list[str] = []  # the name of each call that would wait for the device
         self.failures: list[Exception] = []  # a GPU would not report these at the launch either
+        self.capturing = False  # whether every stream claims to be recording a graph
         self._thread = _ThreadState()
         self._launch_error = None
 
@@ -224,7 +225,10 @@ class _Runtime:
     def _zero(self, handle):
         return 0
 
-    streamIsCapturing = streamQuery = eventQuery = _zero
+    streamQuery = eventQuery = _zero
+
+    def streamIsCapturing(self, stream):
+        return self._double.capturing
 
 
 class _Driver:

@@ -17,11 +17,13 @@ import torch
 
 import cupy_rnnt
 import cupy_rnnt.torch
-from cupy_rnnt import _halves, _select
-from cupy_rnnt._arrays import Arrays
+from cupy_rnnt._arrays import calls
+from cupy_rnnt._core import halves
+from cupy_rnnt._core.interfaces import View
 from cupy_rnnt._cuda.backend import CudaBackend
-from cupy_rnnt._cuda.kernels import source_of
-from cupy_rnnt.torch import _tensors
+from cupy_rnnt._cuda.source import source_of
+from cupy_rnnt._numpy.device import NumpyDevice
+from cupy_rnnt.torch import _devices
 from support import emulator
 
 _seeds = itertools.count()
@@ -43,25 +45,65 @@ def emulated_launch(variant, grid, threads, arguments, shared, optimize=True):
     _emulated_kernel(variant, optimize).launch(grid, (threads,), as_cupy_passes(arguments), shared, seed=next(_seeds))
 
 
-class GuardedArrays(Arrays):
+class GuardedArrays(NumpyDevice):
     """NumPy arrays as device memory: poisoned, and against a page that faults."""
 
     def __init__(self, side="end"):
         self.side = side
 
     def empty(self, shape, dtype):
-        return emulator.guarded(tuple(shape), _halves.BFLOAT16 if dtype == "bfloat16" else dtype, side=self.side)
+        return emulator.guarded(tuple(shape), halves.dtype_of(dtype), side=self.side)
 
     def to_device(self, array):
         return array if array.flags.aligned else array.copy()
 
+    def stream(self):
+        return 0
 
-class HostFlag:
-    def __init__(self):
-        self.word, self.posted = emulator.guarded((1,), np.int32), False
-        self.word[0], self.address = 0, self.word.ctypes.data
+    def view(self, array):
+        return View(array.ctypes.data, tuple(stride // array.itemsize for stride in array.strides))
 
-    def post(self):
+    def address(self, array):
+        return array.ctypes.data
+
+    share = address
+
+
+class EmulatedTensors(_devices.GpuTensors):
+    """CPU tensors as device memory. Only what needs a real GPU is replaced."""
+
+    def empty(self, shape, dtype):
+        tensor = super().empty(shape, dtype)
+        tensor.untyped_storage().fill_(255)
+        return tensor
+
+    def stream(self):
+        return 0
+
+    def _sums_in_float32(self, half):
+        return False  # Only cuBLAS does.
+
+
+class EmulatedDriver:
+    """It is its own flag."""
+
+    def __init__(self, launch):
+        self._launch, self.word, self.posted = launch, emulator.guarded((1,), np.int32), False
+
+    def scope(self):
+        return np.errstate(all="ignore")
+
+    def launch(self, variant, grid, threads, arguments, shared, stream):
+        self._launch(variant, grid, threads, arguments, shared)
+
+    def flag(self):
+        return self
+
+    def lower(self, stream):
+        self.word[0] = 0
+        return self.word.ctypes.data
+
+    def post(self, stream):
         self.posted = True
 
     def is_raised(self):
@@ -69,33 +111,16 @@ class HostFlag:
         return bool(self.word[0])
 
 
-class EmulatedTensors(_tensors.DeviceTensors):
-    """CPU tensors as device memory. Only what needs a real GPU is replaced."""
-
-    def scope(self):
-        return contextlib.nullcontext()
-
-    def empty(self, shape, dtype):
-        tensor = super().empty(shape, dtype)
-        tensor.untyped_storage().fill_(255)
-        return tensor
-
-    def share(self, logits):
-        return logits.data_ptr()
-
-    def flag(self):
-        return HostFlag()
-
-    def add_matmul(self, left, right, total):
-        super().add_matmul(left.to(total.dtype), right.to(total.dtype), total)  # out_dtype needs cuBLAS.
-
-
 @contextlib.contextmanager
 def on_emulator(side="end", launch=emulated_launch):
     """Send NumPy arrays and CPU tensors to the CUDA backend."""
+
+    def backend(device):
+        return CudaBackend(device, EmulatedDriver(launch))
+
     with (
-        mock.patch.object(_select, "backend_for", lambda *_: CudaBackend(GuardedArrays(side), launch)),
-        mock.patch.object(_tensors, "backend_for", lambda t: CudaBackend(EmulatedTensors(t.device), launch)),
+        mock.patch.object(calls, "backend_for", lambda _: backend(GuardedArrays(side))),
+        mock.patch.object(_devices, "backend_for", lambda tensor: backend(EmulatedTensors(tensor.device))),
     ):
         yield
 
@@ -148,7 +173,7 @@ class ArrayFrontEnd:
 
     def _get(self, value):
         if isinstance(value, cupy_rnnt.Alignment):
-            return cupy_rnnt.Alignment(self.get(value.frames), self.get(value.scores))
+            return cupy_rnnt.Alignment(**{name: self.get(array) for name, array in vars(value).items()})
         if isinstance(value, tuple):
             return tuple(map(self._get, value))
         return None if value is None else self.get(value)

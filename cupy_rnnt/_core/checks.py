@@ -4,44 +4,47 @@ from __future__ import annotations
 
 import sys
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cupy_rnnt._topology import Graph
+from cupy_rnnt._core.problem import LOGITS, Problem, token_classes
 
 Integers = NDArray[np.integer[Any]]
+Read = Callable[[str], Integers]  # Brings the input of that name to the host.
 
 
-class Names(NamedTuple):
-    """What a message calls each axis of the logits, which some losses never build."""
-
-    batch: str
-    frames: str
-    nodes: str
-    classes: str
-    swapped: str  # The hint for when the frames and the nodes would fit each other's axis.
+def check_values(problem: Problem, read: Read) -> None:
+    frame_counts, label_counts = read("logit_lengths"), read("target_lengths")
+    _check_lengths(problem, frame_counts, label_counts)
+    _check_labels(problem, read("targets"), label_counts)
+    if problem.banded:
+        _check_band_starts(read("band_starts"), frame_counts, problem.max_labels)
 
 
-LOGITS = Names(
-    "logits",
-    "the second axis of logits",
-    "the third axis of logits",
-    "the last axis of logits",
-    "The frame and label axes look swapped: the order is [B, T, U + 1, V].",
-)
+def measure_packed(problem: Problem, read: Read, trim: bool) -> Problem:
+    """Packed rows cannot be placed without their lengths, so those are always read and checked, and at once.
+
+    With ``trim``, the lattice is only as wide as the longest transcript, however the targets are padded.
+    """
+    frame_counts, label_counts = read("logit_lengths"), read("target_lengths")
+    _check_lengths(problem, frame_counts, label_counts)
+    expected = sum(t * (u + 1) for t, u in zip(frame_counts.tolist(), label_counts.tolist(), strict=True))
+    if problem.rows != expected:
+        raise ValueError(
+            f"Packed logits has {problem.rows} rows, but the lengths need sum of T_b * (U_b + 1) = {expected}. "
+            "Pack each utterance's [T_b, U_b + 1] cells, with no padding, one after another."
+        )
+    max_labels = int(label_counts.max(initial=0)) if trim else problem.max_labels
+    return problem._replace(max_frames=int(frame_counts.max(initial=0)), max_labels=max_labels)
 
 
-def check_lengths(
-    logit_lengths: Integers,
-    target_lengths: Integers,
-    frames: int | None,
-    nodes: int | None,
-    columns: int,
-    names: Names,
-) -> None:
-    """``frames`` and ``nodes`` are T and U + 1, where the logits have such axes; ``columns`` is the targets' U."""
+def _check_lengths(problem: Problem, logit_lengths: Integers, target_lengths: Integers) -> None:
+    names, columns = problem.names, problem.target_columns
+    frames = None if problem.packed else problem.max_frames
+    nodes = problem.max_labels + 1 if problem.node_axis else None
     if not len(logit_lengths):
         return
     for name, lengths in (("logit_lengths", logit_lengths), ("target_lengths", target_lengths)):
@@ -75,23 +78,8 @@ def check_lengths(
         )
 
 
-def check_packed_rows(rows: int, logit_lengths: Integers, target_lengths: Integers) -> int:
-    """Return the most frames of any utterance."""
-    frames, labels = logit_lengths.tolist(), target_lengths.tolist()
-    expected = sum(t * (u + 1) for t, u in zip(frames, labels, strict=True))
-    if rows != expected:
-        raise ValueError(
-            f"Packed logits has {rows} rows, but the lengths need sum of T_b * (U_b + 1) = {expected}. "
-            "Pack each utterance's [T_b, U_b + 1] cells, with no padding, one after another."
-        )
-    return int(max(frames, default=0))
-
-
-def token_classes(tokens: int, graph: Graph) -> str:
-    return f"{tokens} token classes" + (f" before the {graph.durations} durations" if graph.durations else "")
-
-
-def check_labels(targets: Integers, target_lengths: Integers, tokens: int, blank: int, graph: Graph) -> None:
+def _check_labels(problem: Problem, targets: Integers, target_lengths: Integers) -> None:
+    tokens, blank, graph = problem.tokens, problem.blank, problem.graph
     live = np.arange(targets.shape[1]) < target_lengths[:, None]
     labels = targets[live].astype(np.int64)
 
@@ -118,14 +106,14 @@ def check_labels(targets: Integers, target_lengths: Integers, tokens: int, blank
         warn(f"{first(blanks)}, which is the blank. Check blank={blank} against the vocabulary.")
 
 
-def check_band_starts(band_starts: Integers, logit_lengths: Integers, labels: int) -> None:
+def _check_band_starts(band_starts: Integers, logit_lengths: Integers, max_labels: int) -> None:
     starts = band_starts.astype(np.int64)
-    outside = ((starts < 0) | (starts > labels)) & (np.arange(starts.shape[1]) < logit_lengths[:, None])
+    outside = ((starts < 0) | (starts > max_labels)) & (np.arange(starts.shape[1]) < logit_lengths[:, None])
     if outside.any():
         b, t = np.argwhere(outside)[0]
         raise ValueError(
             f"band_starts[{b}, {t}] is {band_starts[b, t]} (utterance {b}, frame {t}), but a band must start at "
-            f"a label position in [0, {labels}]. choose_band_starts gives valid ones."
+            f"a label position in [0, {max_labels}]. choose_band_starts gives valid ones."
         )
 
 

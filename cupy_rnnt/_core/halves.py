@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -48,3 +49,21 @@ def to_float16(array: NDArray[np.float32]) -> NDArray[np.float16]:
     bits &= 0x8000
     bits |= size.view(np.int32)
     return bits.astype(np.uint16).view(np.float16)
+
+
+@functools.cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    return "bfloat16" if dtype == BFLOAT16 else dtype.name
+
+
+def dtype_of(name: str) -> np.dtype[Any]:
+    return BFLOAT16 if name == "bfloat16" else np.dtype(name)
+
+
+def cast(array: Any, dtype: str) -> Any:
+    """``astype`` for NumPy and CuPy, which knows bfloat16."""
+    if name_of(array.dtype) == dtype:
+        return array
+    if name_of(array.dtype) == "bfloat16":
+        array = from_bfloat16(array)
+    return to_bfloat16(array.astype("float32")) if dtype == "bfloat16" else array.astype(dtype, copy=False)

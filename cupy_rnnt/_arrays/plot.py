@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from cupy_rnnt import _dlpack, _select
-from cupy_rnnt._arrays import Array
+from cupy_rnnt._arrays import calls
+from cupy_rnnt._core import dlpack
+from cupy_rnnt._core.interfaces import AnyArray
 
 
-def plot_alignment(occupancy: Array, frames: Array, tokens: Sequence[object] | None = None, *, ax: Any = None) -> Any:
+def plot_alignment(
+    occupancy: AnyArray, frames: AnyArray, tokens: Sequence[object] | None = None, *, ax: Any = None
+) -> Any:
     """Draw one utterance's occupancy with its best path, and return the matplotlib ``Axes``.
 
     Parameters
@@ -74,8 +77,7 @@ def plot_alignment(occupancy: Array, frames: Array, tokens: Sequence[object] | N
 def _on_host(name: str, array: Any) -> Any:
     if hasattr(array, "detach"):
         array = array.detach().cpu()
-    if _dlpack.gpu_of(name, array) is None:
-        return _dlpack.to_numpy(name, array)
-    arrays = _select.backend_for(name, array).arrays
-    with arrays.scope():
-        return arrays.to_host(arrays.adopt(name, array))
+    if dlpack.gpu_of(name, array) is None:
+        return dlpack.to_numpy(name, array)
+    with calls.entered(name, array) as backend:
+        return backend.device.to_host(backend.device.adopt(name, array))

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from cupy_rnnt import _losses, _select
-from cupy_rnnt._arrays import Array
-from cupy_rnnt._losses import Alignment
-from cupy_rnnt._options import Options, Topology, changed, parse_options
-from cupy_rnnt._problem import Transcripts
+from cupy_rnnt._arrays import calls
+from cupy_rnnt._core.interfaces import AnyArray
+from cupy_rnnt._core.options import Topology
+from cupy_rnnt._losses import Alignment, stored
 
 
 def rnnt_loss(
-    logits: Array,
-    targets: Array,
-    logit_lengths: Array,
-    target_lengths: Array,
+    logits: AnyArray,
+    targets: AnyArray,
+    logit_lengths: AnyArray,
+    target_lengths: AnyArray,
     *,
     blank: int,
     reduction: str = "mean",
@@ -24,8 +23,8 @@ def rnnt_loss(
     fastemit_lambda: float = 0.0,
     delay_penalty: float = 0.0,
     clamp: float | None = None,
-    band_starts: Array | None = None,
-) -> Array:
+    band_starts: AnyArray | None = None,
+) -> AnyArray:
     """Return the transducer loss: the negative log-probability of the targets, summed over all alignments.
 
     Parameters
@@ -64,25 +63,14 @@ def rnnt_loss(
     array
         [B] or a scalar; float64 for float64 logits, else float32. NumPy's on the CPU, CuPy's on a GPU.
     """
-    options = parse_options(
-        blank,
-        reduction,
-        from_log_probs,
-        zero_infinity,
-        check,
-        topology,
-        fastemit_lambda,
-        delay_penalty,
-        clamp,
-    )
-    return _loss(logits, Transcripts(targets, logit_lengths, target_lengths, band_starts), options)
+    return calls.results_of(stored.LOSS, locals())["loss"]
 
 
 def rnnt_loss_and_grad(
-    logits: Array,
-    targets: Array,
-    logit_lengths: Array,
-    target_lengths: Array,
+    logits: AnyArray,
+    targets: AnyArray,
+    logit_lengths: AnyArray,
+    target_lengths: AnyArray,
     *,
     blank: int,
     reduction: str = "mean",
@@ -93,10 +81,10 @@ def rnnt_loss_and_grad(
     fastemit_lambda: float = 0.0,
     delay_penalty: float = 0.0,
     clamp: float | None = None,
-    band_starts: Array | None = None,
-    grad_output: Array | None = None,
-    out: Array | None = None,
-) -> tuple[Array, Array]:
+    band_starts: AnyArray | None = None,
+    grad_output: AnyArray | None = None,
+    out: AnyArray | None = None,
+) -> tuple[AnyArray, AnyArray]:
     """Return :func:`rnnt_loss` and its gradient, which has the shape and type of ``logits``.
 
     With ``reduction="none"``, the gradient is that of the losses' sum.
@@ -108,120 +96,83 @@ def rnnt_loss_and_grad(
     out : array, optional
         Where to write the gradient. With ``out=logits`` no second array of that size is needed.
     """
-    options = parse_options(
-        blank,
-        reduction,
-        from_log_probs,
-        zero_infinity,
-        check,
-        topology,
-        fastemit_lambda,
-        delay_penalty,
-        clamp,
-    )
-    transcripts = Transcripts(targets, logit_lengths, target_lengths, band_starts)
-    return _loss_and_grad(logits, transcripts, options, grad_output, out)
+    return calls.loss_and_grad(locals())
 
 
 def ctc_loss(
-    logits: Array,
-    targets: Array,
-    logit_lengths: Array,
-    target_lengths: Array,
+    logits: AnyArray,
+    targets: AnyArray,
+    logit_lengths: AnyArray,
+    target_lengths: AnyArray,
     *,
     blank: int,
     reduction: str,
     from_log_probs: bool = False,
     zero_infinity: bool = False,
     check: bool = True,
-) -> Array:
+) -> AnyArray:
     """Return the CTC loss of ``logits`` [B, T, V], with the log-softmax fused.
 
     The arguments are those of :func:`rnnt_loss`. ``reduction`` has no default, because PyTorch's "mean"
     for CTC also divides each loss by its number of labels, and this one does not.
     """
-    options = changed(parse_options(blank, reduction, from_log_probs, zero_infinity, check), topology="ctc")
-    return _loss(logits, Transcripts(targets, logit_lengths, target_lengths), options)
+    return calls.results_of(stored.LOSS, locals(), topology="ctc")["loss"]
 
 
 def ctc_loss_and_grad(
-    logits: Array,
-    targets: Array,
-    logit_lengths: Array,
-    target_lengths: Array,
+    logits: AnyArray,
+    targets: AnyArray,
+    logit_lengths: AnyArray,
+    target_lengths: AnyArray,
     *,
     blank: int,
     reduction: str,
     from_log_probs: bool = False,
     zero_infinity: bool = False,
     check: bool = True,
-    grad_output: Array | None = None,
-    out: Array | None = None,
-) -> tuple[Array, Array]:
+    grad_output: AnyArray | None = None,
+    out: AnyArray | None = None,
+) -> tuple[AnyArray, AnyArray]:
     """Return :func:`ctc_loss` and its gradient, as :func:`rnnt_loss_and_grad` does."""
-    options = changed(parse_options(blank, reduction, from_log_probs, zero_infinity, check), topology="ctc")
-    return _loss_and_grad(logits, Transcripts(targets, logit_lengths, target_lengths), options, grad_output, out)
+    return calls.loss_and_grad(locals(), topology="ctc")
 
 
 def rnnt_align(
-    logits: Array,
-    targets: Array,
-    logit_lengths: Array,
-    target_lengths: Array,
+    logits: AnyArray,
+    targets: AnyArray,
+    logit_lengths: AnyArray,
+    target_lengths: AnyArray,
     *,
     blank: int,
     from_log_probs: bool = False,
     check: bool = True,
     topology: Topology = "regular",
     delay_penalty: float = 0.0,
-    band_starts: Array | None = None,
+    band_starts: AnyArray | None = None,
 ) -> Alignment:
     """Return each utterance's best path. The arguments are those of :func:`rnnt_loss`.
 
     Where paths tie, the walk back from the end prefers a blank to a label, and then a shorter arc, so
     labels come as early as they can.
     """
-    options = parse_options(blank, "none", from_log_probs, False, check, topology, 0.0, delay_penalty)
-    backend = _select.backend_for("logits", logits)
-    with backend.arrays.scope():
-        return _losses.align(backend, logits, Transcripts(targets, logit_lengths, target_lengths, band_starts), options)
+    return Alignment(**calls.results_of(stored.ALIGN, locals()))
 
 
 def rnnt_occupancy(
-    logits: Array,
-    targets: Array,
-    logit_lengths: Array,
-    target_lengths: Array,
+    logits: AnyArray,
+    targets: AnyArray,
+    logit_lengths: AnyArray,
+    target_lengths: AnyArray,
     *,
     blank: int,
     from_log_probs: bool = False,
     check: bool = True,
     topology: Topology = "regular",
     delay_penalty: float = 0.0,
-    band_starts: Array | None = None,
-) -> Array:
+    band_starts: AnyArray | None = None,
+) -> AnyArray:
     """Return [B, T, U + 1], for every layout: the probability that an alignment uses each cell.
 
     The arguments are those of :func:`rnnt_loss`.
     """
-    options = parse_options(blank, "none", from_log_probs, False, check, topology, 0.0, delay_penalty)
-    backend = _select.backend_for("logits", logits)
-    with backend.arrays.scope():
-        return _losses.occupancy(
-            backend, logits, Transcripts(targets, logit_lengths, target_lengths, band_starts), options
-        )
-
-
-def _loss(logits: Array, transcripts: Transcripts, options: Options) -> Array:
-    backend = _select.backend_for("logits", logits)
-    with backend.arrays.scope():
-        return _losses.forward(backend, logits, transcripts, options, save=False)[0]
-
-
-def _loss_and_grad(
-    logits: Array, transcripts: Transcripts, options: Options, grad_output: Array | None, out: Array | None
-) -> tuple[Array, Array]:
-    backend = _select.backend_for("logits", logits)
-    with backend.arrays.scope():
-        loss, grad = _losses.loss_and_grad(backend, logits, transcripts, options, grad_output, out)
-        return loss, out if isinstance(out, type(grad)) else backend.arrays.export(grad)
+    return calls.results_of(stored.OCCUPANCY, locals())["occupancy"]

@@ -1,0 +1,1 @@
+"""The front end for NumPy, CuPy and DLPack arrays."""

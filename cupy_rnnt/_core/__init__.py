@@ -1,0 +1,1 @@
+"""What a call is. Knows no framework and no backend."""

@@ -1,0 +1,28 @@
+"""An array as a call's description sees it. Types are named by strings, such as "float32"."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+FLOAT_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+
+class Spec(NamedTuple):
+    """While a framework traces a call, the sizes are symbolic: compute with them, but do not compare them."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+Specs = Mapping[str, Spec]
+
+
+def sum_type(*dtypes: str) -> str:
+    """The type of the loss, and of the arithmetic on a row, for inputs of these types."""
+    return "float64" if "float64" in dtypes else "float32"
+
+
+def least(first: int, second: int) -> int:
+    """``min``, for sizes that may be symbolic."""
+    return (first + second - abs(first - second)) // 2

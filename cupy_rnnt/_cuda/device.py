@@ -1,0 +1,103 @@
+"""CuPy arrays on one GPU, as a ``Gpu``. bfloat16 is held as plain 16-bit words, which every CuPy can move."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cupy_rnnt._core import dlpack, halves
+from cupy_rnnt._core.interfaces import HostArray, View
+from cupy_rnnt._core.specs import Spec
+from cupy_rnnt._cuda import driver
+
+CupyArray = Any
+
+
+class CupyDevice:
+    """Made for one call, because it keeps the arrays that other libraries lend to that call."""
+
+    half_matmul = False
+
+    def __init__(self, gpu: int) -> None:
+        self.cupy = driver.cupy()
+        self.gpu: int | None = gpu
+        self.borrowed: list[CupyArray] = []
+        self.read_only: set[str] = set()
+
+    def adopt(self, name: str, array: Any) -> CupyArray:
+        native = isinstance(array, self.cupy.ndarray)
+        gpu = array.device.id if native else dlpack.gpu_of(name, array)
+        if gpu is None:
+            return dlpack.to_numpy(name, array)
+        dlpack.check_same_gpu(name, gpu, self.gpu)
+        if native:
+            return array.view(halves.BFLOAT16) if halves.name_of(array.dtype) == "bfloat16" else array
+        offer = dlpack.Offer(name, array)
+        self.borrowed.append(offer.accept(self.cupy.from_dlpack))
+        if offer.read_only:
+            self.read_only.add(name)
+        return self.borrowed[-1]
+
+    def give_back(self) -> None:
+        """A lender knows nothing of our stream, and may reuse or read its memory as soon as the call returns."""
+        runtime = self.cupy.cuda.runtime
+        if self.borrowed and not runtime.streamIsCapturing(self.stream()):
+            runtime.streamSynchronize(self.stream())
+        self.borrowed.clear()
+
+    def spec(self, array: CupyArray) -> Spec:
+        return Spec(array.shape, halves.name_of(array.dtype))
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> CupyArray:
+        return self.cupy.empty(shape, halves.dtype_of(dtype))
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> CupyArray:
+        array = self.empty(shape, dtype)
+        array.data.memset_async(0, array.nbytes)
+        return array
+
+    def cast(self, array: CupyArray, dtype: str) -> CupyArray:
+        return halves.cast(array, dtype)
+
+    def is_contiguous(self, array: CupyArray) -> bool:
+        return bool(array.flags.c_contiguous)
+
+    def contiguous(self, array: CupyArray) -> CupyArray:
+        return array if array.flags.c_contiguous else _words(array).copy(order="C").view(array.dtype)
+
+    def assign(self, target: CupyArray, source: CupyArray) -> None:
+        _words(target)[...] = _words(halves.cast(source, halves.name_of(target.dtype)))
+
+    def to_host(self, array: CupyArray) -> HostArray:
+        return array.get()  # type: ignore[no-any-return]
+
+    def to_device(self, array: HostArray) -> CupyArray:
+        return self.cupy.asarray(_words(array), order="C").view(array.dtype)
+
+    def nonzero(self, mask: CupyArray) -> CupyArray:
+        return self.cupy.flatnonzero(mask)
+
+    def matmul(self, left: CupyArray, right: CupyArray, out: CupyArray, bias: CupyArray | None = None) -> None:
+        self.cupy.dot(left, right, out=out)
+        if bias is not None:
+            out += bias
+
+    def add_matmul(self, left: CupyArray, right: CupyArray, total: CupyArray) -> None:
+        total += left @ right
+
+    def batched_matmul(self, left: CupyArray, right: CupyArray) -> CupyArray:
+        return left @ right
+
+    def stream(self) -> int:
+        return int(self.cupy.cuda.get_current_stream().ptr)
+
+    def view(self, array: CupyArray) -> View:
+        return View(array.data.ptr, tuple([stride // array.itemsize for stride in array.strides]))
+
+    def address(self, array: CupyArray) -> int:
+        return int(array.data.ptr)
+
+    share = address
+
+
+def _words(array: Any) -> Any:
+    return array.view("uint16") if array.dtype == halves.BFLOAT16 else array

@@ -1,0 +1,88 @@
+"""What a kind of call keeps from one batch to the next, and the table of its workspace."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupy_rnnt._core.graph import Graph
+from cupy_rnnt._core.problem import Problem
+from cupy_rnnt._core.specs import FLOAT_SIZES
+from cupy_rnnt._cuda.kernels import DOUBLE, INT, KERNELS, Variant
+from cupy_rnnt._cuda.structs import layout_of
+from cupy_rnnt._cuda.tuning import Tuning
+
+# CuPy checks nothing: it hands a kernel a NumPy scalar's bytes and, fastest, a Python int as 64 bits.
+_CONVERTERS: dict[object, Callable[[Any], Any]] = {INT: np.int32, DOUBLE: np.float64}
+_ALIGNMENT = 128
+
+
+class Planned(NamedTuple):
+    variant: Variant
+    converters: tuple[tuple[str, Callable[[Any], Any]], ...]  # For each parameter, in the kernel's order.
+
+
+class Plan(NamedTuple):
+    """It holds no size of a batch, no address and no stream, so every thread and GPU shares it."""
+
+    tuning: Tuning
+    kernels: dict[str, Planned]
+    score_tile: int
+    score_lanes: int
+    gradient_tile: int
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(
+    tuning: Tuning,
+    stored: str,
+    real: str,
+    classes: int,
+    graph: Graph | None = None,
+    activation: str | None = None,
+    viterbi: bool = False,
+) -> Plan:
+    known: dict[str, Any] = {"stored": stored, "real": real, "graph": graph, "activation": activation}
+    known["viterbi"] = viterbi
+    kernels = {
+        name: Planned(
+            Variant(name, **{field: known[field] for field in kernel.compiled}),
+            tuple((parameter, _converter(kind)) for parameter, kind in kernel.parameters.items()),
+        )
+        for name, kernel in KERNELS.items()
+    }
+    row_bytes = max(classes, 1) * FLOAT_SIZES[stored]
+    return Plan(tuning, kernels, *tuning.score_shape(row_bytes), tuning.gradient_tile(row_bytes))
+
+
+def _converter(kind: str | type) -> Callable[[Any], Any]:
+    if not isinstance(kind, type):
+        return _CONVERTERS.get(kind, int)
+    pack = layout_of(kind).pack
+    return lambda fields: pack(fields) if isinstance(fields, tuple) else fields  # A lattice packs its Batch once.
+
+
+def workspace(problem: Problem, slots: int) -> tuple[dict[str, int], int]:
+    """Return the offset of each buffer of ``Batch`` that the problem needs, and the bytes of them all."""
+    batch, graph = problem.batch, problem.graph
+    label_bytes = 4 * batch * (problem.max_labels + 1)
+    sizes = {
+        "utterances": 16 * batch,
+        "labels": label_bytes,
+        "band_starts": 4 * batch * problem.max_frames * problem.banded,
+        "first_rows": 8 * batch * problem.packed,
+        "next_same": label_bytes * graph.ctc,
+        "norms": 2 * FLOAT_SIZES[problem.real] * problem.rows,
+        "emissions": 8 * graph.emissions * batch * slots,
+        "alpha": 8 * batch * slots,
+        "beta": 8 * batch * slots,
+    }
+    offsets, total = {}, 0
+    for name, size in sizes.items():
+        if size:
+            offsets[name] = total
+            total += (size + _ALIGNMENT - 1) & -_ALIGNMENT
+    return offsets, total

@@ -1,0 +1,64 @@
+"""One variant's source, as a single string, because CuPy's disk cache does not notice a change in an included file."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from cupy_rnnt._core import graph, records
+from cupy_rnnt._core.options import ACTIVATIONS, REDUCTIONS
+from cupy_rnnt._cuda import kernels
+from cupy_rnnt._cuda.kernels import KERNELS, Variant
+from cupy_rnnt._cuda.structs import layout_of
+
+COMPILE_OPTIONS = ("--std=c++17",)
+
+_SHARED = {kernels: "BLOCK SWEEP_THREADS JOIN_LANES", graph: "LABEL BLANK", records: "PAIRS SAFE_SUM"}
+
+
+@functools.cache
+def source_of(variant: Variant) -> str:
+    kernel = KERNELS[variant.name]
+    constants = {name: getattr(module, name) for module, names in _SHARED.items() for name in names.split()}
+    constants |= {name.upper(): number for names in (REDUCTIONS, ACTIVATIONS) for number, name in enumerate(names)}
+    constants["VITERBI"] = int(variant.viterbi)
+    lines = [f"using real = {'double' if variant.real == 'float64' else 'float'};"]
+    if variant.stored is not None:
+        lines.append(f"#define STORED {variant.stored}")
+    if variant.graph is not None:
+        lines.append(f"#define ARC_TABLE {', '.join(map(_arc_text, variant.graph.arcs))}")
+        constants |= _graph_constants(variant.graph)
+    if variant.activation is not None:
+        constants["ACTIVATION"] = ACTIVATIONS.index(variant.activation)
+    lines += [f"constexpr auto {name} = {value};" for name, value in constants.items()]
+    structs = [line for kind in kernel.parameters.values() if isinstance(kind, type) for line in layout_of(kind).lines]
+    files = [_text(name) for name in (*kernel.headers, f"{variant.name}.cu")]
+    return "\n".join([*lines, _text("common.cuh"), *dict.fromkeys(structs), *files])
+
+
+def source_folder() -> Path:
+    package = Path(__file__).parents[1]
+    installed = package / "cuda_src"
+    return installed if installed.is_dir() else package.parent / "cuda_src"  # The latter in a checkout.
+
+
+def _text(name: str) -> str:
+    return f'#line 1 "{name}"\n' + (source_folder() / name).read_text(encoding="utf-8")
+
+
+def _arc_text(arc: graph.Arc) -> str:
+    emissions, aheads = (", ".join(map(str, column)) for column in zip(*arc.terms, strict=True))
+    return f"{{{arc.dt}, {arc.du}, {int(arc.may_end)}, {len(arc.terms)}, {{{emissions}}}, {{{aheads}}}}}"
+
+
+def _graph_constants(table: graph.Graph) -> dict[str, int]:
+    return {
+        "ARCS": len(table.arcs),
+        "TERMS": max(len(arc.terms) for arc in table.arcs),
+        "EMISSIONS": table.emissions,
+        "TOKEN_EMISSIONS": table.token_emissions,
+        "BIG_BLANKS": table.big_blanks,
+        "DURATIONS": table.duration_count,
+        "SKEW": table.skew,
+        "CTC": int(table.ctc),
+    }

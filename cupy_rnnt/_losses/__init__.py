@@ -1,0 +1,23 @@
+"""The operations, written once for all backends and front ends. Users' pickles name this module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cupy_rnnt._core.interfaces import AnyArray
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """The best path of each utterance.
+
+    Attributes
+    ----------
+    frames : [B, U] int64 array
+        The frame at which each label is emitted; -1 in padding and for an utterance with no path.
+    scores : [B] array
+        The path's log-probability; -inf with no path.
+    """
+
+    frames: AnyArray
+    scores: AnyArray

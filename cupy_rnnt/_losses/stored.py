@@ -1,0 +1,122 @@
+"""The operations on stored logits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from cupy_rnnt._core.interfaces import Array, Backend, Lattice
+from cupy_rnnt._core.options import LOSS_OPTIONS, Options
+from cupy_rnnt._core.problem import TRANSCRIPTS, Problem, check_shapes, describe
+from cupy_rnnt._core.records import GradientProblem, negligible, record_size
+from cupy_rnnt._core.specs import Spec, Specs
+from cupy_rnnt._losses.operation import Buffers, Operation
+
+
+def _check(specs: Specs, options: Options) -> None:
+    check_shapes(specs["logits"].shape, specs, options)
+
+
+def _describe(specs: Specs, options: Options) -> Problem:
+    return describe(specs["logits"], specs, options)
+
+
+def _loss_results(problem: Problem) -> Specs:
+    save = problem.options.save
+    return {
+        "loss": problem.loss,
+        "records": Spec((problem.rows, record_size(problem)) if save else (0,), problem.real),
+        "factor": Spec((int(save),), problem.real),  # What the reduction multiplies each loss by.
+    }
+
+
+def _posterior_results(problem: Problem) -> Specs:
+    return {**_loss_results(problem), "weights": Spec((problem.rows, problem.graph.emissions), problem.real)}
+
+
+def _occupancy_results(problem: Problem) -> Specs:
+    return {"occupancy": Spec((problem.batch, problem.max_frames, problem.width), problem.real)}
+
+
+def alignment_results(problem: Problem) -> Specs:
+    frames = Spec((problem.batch, problem.target_columns), "int64")
+    return {"frames": frames, "scores": Spec((problem.batch,), problem.real)}
+
+
+def _sum_paths(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
+    lattice = backend.lattice(problem, buffers.inputs)
+    backend.score(lattice, buffers.inputs["logits"])
+    unused = () if problem.options.save else ("records", "factor")
+    backend.sum_paths(lattice, {name: array for name, array in buffers.results.items() if name not in unused})
+
+
+def _best_paths(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
+    lattice = backend.lattice(problem, buffers.inputs)
+    backend.score(lattice, buffers.inputs["logits"])
+    backend.best_paths(lattice, buffers.results)
+
+
+def _describe_gradient(specs: Specs, options: Options) -> GradientProblem:
+    logits, records = specs["logits"], specs["records"]
+    return GradientProblem(
+        logits=logits,
+        real=records.dtype,
+        record_size=records.shape[-1],
+        tokens=logits.shape[-1] - options.duration_count,
+        clamp=options.clamp or math.inf,
+        threshold=negligible(records.dtype),
+        overwrite=options.overwrite,
+    )
+
+
+def require_saved(size: int) -> None:
+    if not size:
+        raise RuntimeError("This loss was recorded for inference, with save=False. Trace it with gradients enabled.")
+
+
+def _gradient(backend: Backend[Array, Lattice], problem: GradientProblem, buffers: Buffers[Array]) -> None:
+    require_saved(problem.record_size)
+    backend.gradient(problem, buffers.inputs, buffers.results["logits"])
+
+
+GRADIENT = Operation(
+    name="loss_gradient",
+    inputs=("upstream", "records", "factor", "logits"),
+    options=("duration_count", "clamp"),
+    outputs=("logits",),
+    check=None,
+    describe=_describe_gradient,
+    results=lambda problem: {"logits": problem.logits},
+    run=_gradient,
+    waits="never",
+)
+OCCUPANCY = Operation(
+    name="occupancy",
+    inputs=("logits", *TRANSCRIPTS),
+    options=LOSS_OPTIONS,
+    outputs=("occupancy",),
+    check=_check,
+    describe=_describe,
+    results=_occupancy_results,
+    run=_sum_paths,
+    returns_lattice=True,
+)
+ALIGN = replace(
+    OCCUPANCY,
+    name="align",
+    outputs=("frames", "scores"),
+    results=alignment_results,
+    run=_best_paths,
+    returns_lattice=False,
+)
+LOSS = replace(
+    ALIGN,
+    name="loss",
+    options=("save", *LOSS_OPTIONS),
+    outputs=("loss", "records", "factor"),
+    results=_loss_results,
+    run=_sum_paths,
+    backward=GRADIENT,
+)
+# The loss, and from the same sweep each emission's weight: the probability that a path uses it.
+POSTERIORS = replace(LOSS, name="posteriors", outputs=(*LOSS.outputs, "weights"), results=_posterior_results)

@@ -1,0 +1,94 @@
+"""A table of arcs, with each arc's score at every node of some utterances, stored level by level."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cupy_rnnt._core.graph import Arc, skewed
+from cupy_rnnt._numpy import pool
+from cupy_rnnt._numpy.lattice import Lattice
+from cupy_rnnt._numpy.rows import Floats, Indices
+
+
+class ScoredArc(NamedTuple):
+    arc: Arc
+    levels: Floats  # [margin + levels, size]: its score at the node that it leaves, and else -inf.
+    scores: Floats  # A view of those as [B, T, W].
+
+
+class Trellis:
+    """A group of a lattice's utterances, trimmed to the longest. Their paths end at (frame_counts, ends).
+
+    A level holds all the utterances end to end, which makes the other ends of an arc one contiguous slice. Where
+    that slice strays into a neighbour, the arc's score is -inf.
+    """
+
+    def __init__(self, lattice: Lattice, group: slice, threads: int) -> None:
+        self.graph = graph = lattice.problem.graph
+        self.group, self.batch = group, group.stop - group.start
+        self.frame_counts, self.ends = lattice.frame_counts[group], (1 + graph.ctc) * lattice.label_counts[group]
+        self.max_frames, self.width = int(self.frame_counts.max()), int(self.ends.max()) + 1
+        self.layout = skewed(graph, self.max_frames, self.width, self.batch)
+        self.size: int = self.batch * self.layout.positions
+        arcs = [arc for arc in graph.arcs if max(arc.dt, 1) <= self.max_frames and arc.du < self.width]
+        self.margin = 1 + max((self.hop(arc)[0] for arc in arcs), default=0)  # Levels of -inf before the first.
+        tables = np.empty((len(arcs), self.margin + self.layout.levels, self.size))
+        self.arcs = [
+            ScoredArc(arc, table, self.nodes(table, self.margin * self.size, self.size)[:, :-1])
+            for arc, table in zip(arcs, tables, strict=True)
+        ]
+        fill = self._fill_ctc if graph.ctc else self._fill
+        pool.for_each(self.arcs, threads if tables.size > 4 * pool.BLOCK_ELEMENTS else 1, lambda a: fill(lattice, a))
+
+    def hop(self, arc: Arc) -> tuple[int, int]:
+        """The levels, and the places along a level, that an arc crosses."""
+        return divmod(arc.dt * self.layout.t_stride + arc.du * self.layout.u_stride, self.size)
+
+    def nodes(self, table: Floats, start: int, pitch: int) -> Floats:
+        """View a table as [B, T + 1, W]. Level 0 begins at its element ``start``, and levels lie ``pitch`` apart."""
+        t, u = (stride // self.size * pitch + stride % self.size for stride in self.layout[-2:])
+        shape, strides = (self.batch, self.max_frames + 1, self.width), (8 * self.layout.positions, 8 * t, 8 * u)
+        return np.ndarray(shape, np.float64, table, 8 * start, strides)
+
+    def at_end(self, alpha: Floats) -> Floats:
+        return alpha[np.arange(self.batch), self.frame_counts, self.ends]
+
+    def _fill(self, lattice: Lattice, scored: ScoredArc) -> None:
+        arc = scored.arc
+        frames, width = self.max_frames + 1 - max(arc.dt, 1), self.width - arc.du
+        terms = [lattice.scores[index, self.group, :frames, ahead : ahead + width] for index, ahead in arc.terms]
+        bonus, scores = lattice.bonus(self.group, frames, arc.du > 0), scored.scores[:, :frames, :width]
+        scored.levels.fill(-np.inf)
+        # In the source's order; assignment would run its inner loop over the batch.
+        join: np.ufunc = np.add if terms[1:] else np.positive
+        join(*terms, out=scores, order="C")
+        if bonus is not None:
+            np.add(scores, bonus, out=scores, order="C")
+        if arc.dt and not arc.may_end:  # Nothing leaves frame T, so only the entry to the end node needs closing.
+            b = np.flatnonzero((self.frame_counts >= arc.dt) & (self.ends >= arc.du))
+            scores[b, self.frame_counts[b] - arc.dt, self.ends[b] - arc.du] = -np.inf
+
+    def _fill_ctc(self, lattice: Lattice, scored: ScoredArc) -> None:
+        emitted = ctc_emissions(lattice.columns[: self.width // 2 + 1, self.group, 0], scored.arc.du)
+        scores = np.empty((self.max_frames, self.batch, len(lattice.scores) + 1))
+        scores[..., :-1], scores[..., -1] = lattice.scores[:, self.group, : self.max_frames, 0].T, -np.inf
+        places = np.where(emitted < 0, len(lattice.scores), emitted) + scores.shape[2] * np.arange(self.batch)[:, None]
+        scored.levels[: self.margin] = scored.levels[-1] = -np.inf
+        scores.reshape(self.max_frames, -1).take(places.reshape(-1), 1, scored.levels[self.margin : -1], "clip")
+
+
+def ctc_emissions(columns: Indices, step: int) -> Indices:
+    """Return [B, 2U + 1]: which of the emissions [U + 1, B] a step from each node scores, or -1. See graph.py."""
+    count, batch = columns.shape
+    emitted = np.tile(np.arange(2 * count - 1) // 2 + 1, (batch, 1))
+    b, u = np.nonzero((columns[1:-1] == columns[2:]).T)  # The labels that the next one repeats.
+    emitted[:, -1] = -1
+    if step == 0:
+        emitted[:, 0::2] = 0
+    elif step == 1:
+        emitted[b, 2 * u + 1] = 0
+    else:
+        emitted[:, 1::2] = emitted[b, 2 * u] = -1
+    return emitted
