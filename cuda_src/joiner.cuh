@@ -1,5 +1,5 @@
 // The fused joiner's hidden layer: dropout(activation(encoder[b, t] + predictor[b, u])).
-// Python defines ACTIVATION. A cell is numbered (b * frames + t) * width + u.
+// Python defines ACTIVATION and SLOPE, as expressions of x. A cell is numbered (b * frames + t) * width + u.
 
 DEVICE float hyperbolic_tangent(float x) {
     // For a half type, an error of 2e-7 near zero is far below the rounding that follows.
@@ -7,20 +7,17 @@ DEVICE float hyperbolic_tangent(float x) {
 }
 DEVICE double hyperbolic_tangent(double x) { return tanh(x); }
 
-DEVICE real activate(real x) {
-    if (ACTIVATION == TANH) return hyperbolic_tangent(x);
-    if (ACTIVATION == RELU) return x < 0 ? 0 : x;  // Keeps a NaN.
-    if (ACTIVATION == SIGMOID) return 1 / (1 + exponential(-x));
-    return x;
+DEVICE real square(real x) { return x * x; }
+DEVICE real spread(real share) { return share * (1 - share); }
+DEVICE real sigmoid(real x) { return 1 / (1 + exponential(-x)); }
+DEVICE real normal_cdf(real x) { return (1 + erf(x * real(0.7071067811865476))) / 2; }
+DEVICE real mish_gate(real x) {  // tanh(softplus(x))
+    const real grown = exponential(smaller(x, real(20)));
+    return grown * (grown + 2) / (grown * (grown + 2) + 2);
 }
 
-DEVICE real slope(real x) {
-    const real y = activate(x);
-    if (ACTIVATION == TANH) return 1 - y * y;
-    if (ACTIVATION == RELU) return y > 0;
-    if (ACTIVATION == SIGMOID) return y * (1 - y);
-    return 1;
-}
+DEVICE real activate(real x) { return ACTIVATION; }
+DEVICE real slope(real x) { return SLOPE; }
 
 // MurmurHash3's finaliser. _numpy/joiner.py makes the same mask.
 DEVICE unsigned mix(unsigned word) {

@@ -45,7 +45,9 @@ def joint_rnnt_loss(
     encoder_out, predictor_out : [B, T, H] and [B, U + 1, H] arrays
         Both already projected to the joiner's width.
     weight, bias : [V, H] array, and [V] array or None
-    activation : "tanh", "relu", "sigmoid" or "identity"
+    activation : str
+        "tanh", "relu", "sigmoid", "identity", "gelu", "gelu_tanh", "leaky_relu", "silu", "mish", "selu" or
+        "hardtanh", with PyTorch's default constants.
     dropout : float
         The share of hidden units to drop. Pass 0 when evaluating.
     seed : int, optional

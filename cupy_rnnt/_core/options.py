@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
+from cupy_rnnt._core.activations import ACTIVATIONS
 from cupy_rnnt._core.graph import Graph, graph_of
 from cupy_rnnt._core.scalars import flag, is_integer, non_negative, one_of, positive_integer
 from cupy_rnnt._topology import TDT, MultiBlank
@@ -12,7 +13,6 @@ from cupy_rnnt._topology import TDT, MultiBlank
 Topology = str | TDT | MultiBlank
 
 REDUCTIONS = ("none", "sum", "mean", "token_mean")
-ACTIVATIONS = ("identity", "tanh", "relu", "sigmoid")
 
 
 def _blank(name: str, value: int) -> int:
@@ -38,7 +38,7 @@ def _clamp(name: str, value: float | None) -> float:
 
 
 def _activation(name: str, value: str) -> str:
-    return one_of(name, value, ACTIVATIONS)
+    return one_of(name, value, tuple(ACTIVATIONS))
 
 
 def _probability(name: str, value: float) -> float:

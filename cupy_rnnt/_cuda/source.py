@@ -6,7 +6,8 @@ import functools
 from pathlib import Path
 
 from cupy_rnnt._core import graph, records
-from cupy_rnnt._core.options import ACTIVATIONS, REDUCTIONS
+from cupy_rnnt._core.activations import ACTIVATIONS
+from cupy_rnnt._core.options import REDUCTIONS
 from cupy_rnnt._cuda import kernels
 from cupy_rnnt._cuda.kernels import KERNELS, Variant
 from cupy_rnnt._cuda.structs import layout_of
@@ -20,7 +21,7 @@ _SHARED = {kernels: "BLOCK SWEEP_THREADS JOIN_LANES", graph: "LABEL BLANK", reco
 def source_of(variant: Variant) -> str:
     kernel = KERNELS[variant.name]
     constants = {name: getattr(module, name) for module, names in _SHARED.items() for name in names.split()}
-    constants |= {name.upper(): number for names in (REDUCTIONS, ACTIVATIONS) for number, name in enumerate(names)}
+    constants |= {name.upper(): number for number, name in enumerate(REDUCTIONS)}
     constants["VITERBI"] = int(variant.viterbi)
     lines = [f"using real = {'double' if variant.real == 'float64' else 'float'};"]
     if variant.stored is not None:
@@ -29,7 +30,8 @@ def source_of(variant: Variant) -> str:
         lines.append(f"#define ARC_TABLE {', '.join(map(_arc_text, variant.graph.arcs))}")
         constants |= _graph_constants(variant.graph)
     if variant.activation is not None:
-        constants["ACTIVATION"] = ACTIVATIONS.index(variant.activation)
+        activation = ACTIVATIONS[variant.activation]
+        lines += [f"#define ACTIVATION {activation.c_value}", f"#define SLOPE {activation.c_slope}"]
     lines += [f"constexpr auto {name} = {value};" for name, value in constants.items()]
     structs = [line for kind in kernel.parameters.values() if isinstance(kind, type) for line in layout_of(kind).lines]
     files = [_text(name) for name in (*kernel.headers, f"{variant.name}.cu")]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from cupy_rnnt._core.activations import ACTIVATIONS
 from cupy_rnnt._core.interfaces import Joiner
 from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.rows import Floats, Indices
@@ -16,9 +17,9 @@ def join(joiner: Joiner[Floats], cells: Indices, hidden: Floats, threads: int) -
     def task(span: slice) -> None:
         for block in pool.blocks(span.stop - span.start, hidden.shape[1]):
             out = hidden[span][block]
-            _activate(joiner, cells[span][block], out)
+            ACTIVATIONS[joiner.activation].apply(_sums(joiner, cells[span][block], out))
             if joiner.dropout:
-                _drop(joiner, cells[span][block], out)
+                drop(joiner, cells[span][block], out)
 
     pool.for_each_span(len(cells), hidden.shape[1], threads, task)
 
@@ -37,9 +38,9 @@ def unjoin(
         for block in pool.blocks(span.stop - span.start, size):
             grad = d_hidden[span][block]
             if joiner.dropout:
-                _drop(joiner, cells[span][block], grad)
+                drop(joiner, cells[span][block], grad)
             if joiner.activation != "identity":
-                grad *= _slope(joiner, cells[span][block], np.empty_like(grad))
+                grad *= ACTIVATIONS[joiner.activation].slope(_sums(joiner, cells[span][block], np.empty_like(grad)))
 
     pool.for_each_span(len(cells), size, threads, task)
 
@@ -75,27 +76,10 @@ def _sources(joiner: Joiner[Floats], cells: Indices) -> tuple[Indices, Indices]:
     return frames, frames // joiner.encoder.shape[1] * width + u
 
 
-def _activate(joiner: Joiner[Floats], cells: Indices, out: Floats) -> None:
+def _sums(joiner: Joiner[Floats], cells: Indices, out: Floats) -> Floats:
     frames, positions = _sources(joiner, cells)
     _matrix(joiner.encoder).take(frames, axis=0, out=out, mode="clip")
     out += _matrix(joiner.predictor).take(positions, axis=0)
-    if joiner.activation == "tanh":
-        np.tanh(out, out=out)
-    elif joiner.activation == "relu":
-        np.maximum(out, np.zeros_like(out[:1]), out=out)
-    elif joiner.activation == "sigmoid":
-        np.exp(np.negative(out, out=out), out=out)
-        out += 1
-        np.reciprocal(out, out=out)
-
-
-def _slope(joiner: Joiner[Floats], cells: Indices, out: Floats) -> Floats:
-    _activate(joiner, cells, out)
-    if joiner.activation == "relu":
-        return out > 0
-    if joiner.activation == "tanh":
-        return np.subtract(1, np.square(out, out=out), out=out)
-    out *= 1 - out
     return out
 
 
@@ -109,7 +93,7 @@ def _mix(words: Words) -> Words:
     return words
 
 
-def _drop(joiner: Joiner[Floats], cells: Indices, values: Floats) -> None:
+def drop(joiner: Joiner[Floats], cells: Indices, values: Floats) -> None:
     """Apply the mask that (seed, b, t, u, h) determine."""
     frames, u = np.divmod(cells, joiner.predictor.shape[1])
     b, t = np.divmod(frames, joiner.encoder.shape[1])

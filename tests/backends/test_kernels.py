@@ -16,8 +16,9 @@ import cupy_rnnt
 from cupy_rnnt import TDT, MultiBlank
 from cupy_rnnt._arrays import calls
 from cupy_rnnt._core import dlpack
+from cupy_rnnt._core.activations import ACTIVATIONS
 from cupy_rnnt._core.interfaces import Joiner
-from cupy_rnnt._core.options import ACTIVATIONS, parse_options
+from cupy_rnnt._core.options import parse_options
 from cupy_rnnt._core.specs import sum_type
 from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.kernels import BLOCK

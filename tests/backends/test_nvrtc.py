@@ -10,8 +10,8 @@ import re
 import pytest
 
 from cupy_rnnt._core import graph
+from cupy_rnnt._core.activations import ACTIVATIONS
 from cupy_rnnt._core.graph import graph_of
-from cupy_rnnt._core.options import ACTIVATIONS
 from cupy_rnnt._core.specs import FLOAT_SIZES, sum_type
 from cupy_rnnt._cuda import kernels
 from cupy_rnnt._cuda.kernels import KERNELS, Variant

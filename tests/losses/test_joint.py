@@ -45,16 +45,18 @@ def test_activations(backend, activation, dtype, tolerance):
     np.testing.assert_allclose(alone, loss, rtol=tolerance)
 
 
-def test_relu_has_no_slope_at_zero(backend):
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "selu", "hardtanh"])
+def test_the_slope_at_a_kink_is_pytorchs(backend, activation):
     joint = random_joint()
     joint = joint._replace(encoder_out=joint.encoder_out.round(), predictor_out=joint.predictor_out.round())
-    assert_agree(fused(backend, joint, activation="relu"), unfused(joint, blank=-1, activation="relu"))
+    assert_agree(fused(backend, joint, activation=activation), unfused(joint, blank=-1, activation=activation))
 
 
-@pytest.mark.parametrize("activation", ["tanh", "sigmoid"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_saturated_units(backend, activation):
     joint = random_joint()
     joint.encoder_out[..., 0], joint.encoder_out[..., 1] = 1e4, -1e4
+    joint.weight[:, :2] *= 1 if activation in ("tanh", "sigmoid") else 1e-4
     assert_agree(fused(backend, joint, activation=activation), unfused(joint, blank=-1, activation=activation))
 
 

@@ -214,7 +214,7 @@ def test_wrong_types(backend, name):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("activation", "gelu"),
+        ("activation", "softmax"),
         ("activation", np.tanh),
         ("blank", 11),
         ("dropout", 1.0),

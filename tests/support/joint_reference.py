@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from cupy_rnnt import TDT, MultiBlank
 from support.reference import by_enumeration, by_recursion, random_batch, relative_error
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "sigmoid": torch.sigmoid, "identity": torch.clone}
+ACTIVATIONS |= {name: getattr(functional, name) for name in ("gelu", "leaky_relu", "silu", "mish", "selu", "hardtanh")}
+ACTIVATIONS["gelu_tanh"] = torch.nn.GELU("tanh")
 TOPOLOGIES = {
     "regular": "regular",
     "modified": "modified",
