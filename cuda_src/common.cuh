@@ -122,3 +122,19 @@ DEVICE T block_sum(T value, T* partial_sums) {
     for (int warp = 0; warp < BLOCK / 32; ++warp) total += partial_sums[warp];
     return total;
 }
+
+// Of the threads of a block of BLOCK that are `chosen`: how many come before this one, and how many there are.
+// Every thread must call it.
+struct Rank { int before, total; };
+DEVICE Rank block_rank(bool chosen, int* per_warp) {
+    const unsigned ballot = __ballot_sync(WHOLE_WARP, chosen);
+    __syncthreads();  // An earlier call's counts, or the list that it served, may still be in use.
+    if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = __popc(ballot);
+    __syncthreads();
+    Rank rank = {__popc(ballot & ((1u << threadIdx.x % 32) - 1)), 0};
+    for (int warp = 0; warp < BLOCK / 32; ++warp) {
+        if (warp < threadIdx.x / 32) rank.before += per_warp[warp];
+        rank.total += per_warp[warp];
+    }
+    return rank;
+}

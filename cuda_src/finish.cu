@@ -23,16 +23,6 @@ DEVICE void reduce_loss(const Batch& batch, int reduction, bool zero_infinity, r
     if (factor) *factor = real(1 / divisor);
 }
 
-DEVICE RecordHead head_of(const Batch& batch, const Cell& cell, real occupancy) {
-    if (batch.from_log_probs || !(occupancy > 0)) return {real(cell.b), 0, 0, occupancy};
-    const Norm norm = batch.norms[cell.row];
-    return {real(cell.b), norm.peak, 1 / norm.sum, occupancy};
-}
-
-DEVICE real value_of(const Batch& batch, double log_softmax, real occupancy, real weight) {
-    return batch.from_log_probs ? -weight : occupancy * exponential(real(log_softmax)) - weight;
-}
-
 // A record of an odd number of pairs leaves the next one off the 16-byte grid.
 DEVICE void store_head(real* record, RecordHead head) {
     reinterpret_cast<Pair*>(record)[0] = {head.utterance, head.peak};
@@ -62,31 +52,13 @@ DEVICE void record_transducer(const Batch& batch, long long index, real* records
         for (int e = 0; e < EMISSIONS; ++e)
             raw_weights[cell.row * EMISSIONS + e] = cell.live && cell.utterance.bad ? real(not_a_number()) : weights[e];
     }
-    weights[LABEL] *= real(1 + batch.fastemit_lambda);
-    real tokens = 0, durations = 0;  // The occupancy of each softmax.
-#pragma unroll
-    for (int e = 0; e < EMISSIONS; ++e) (e < TOKEN_EMISSIONS ? tokens : durations) += weights[e];
-    if (cell.live && cell.utterance.bad) tokens = not_a_number();
-    if (occupancies) occupancies[cell.row] = tokens;
+    const Occupancy occupancy = weigh(batch, cell, weights);
+    if (occupancies) occupancies[cell.row] = occupancy.tokens;
     if (!records) return;
 
-    struct alignas(EMISSIONS % 2 ? sizeof(Pair) : 16) Record {
-        real utterance, peak, inverse_sum, occupancy;
-        Pair pairs[EMISSIONS];
-    };
-    const RecordHead head = head_of(batch, cell, tokens);
-    Record record = {head.utterance, head.peak, head.inverse_sum, head.occupancy, {}};
-    if (on_paths) {
-        int label = labels_of(batch, cell.b)[cell.u];
-        if (label == batch.blank) weights[BLANK] += weights[LABEL], label = -1;
-        const Emissions emissions = batch.emissions[slot_of(batch, cell.b, cell.t, cell.u)];
-#pragma unroll
-        for (int e = 0; e < EMISSIONS; ++e) {
-            const real occupancy = e < TOKEN_EMISSIONS ? tokens : durations;
-            record.pairs[e] = {real(column_of(batch, e, label)),
-                               value_of(batch, emissions.of[e] - bonus(batch, e, cell), occupancy, weights[e])};
-        }
-    }
+    Record record = head_of<Record>(batch, cell, occupancy.tokens, batch.norms + cell.row);
+    if (on_paths)
+        fill_pairs(record, batch, cell, batch.emissions[slot_of(batch, cell.b, cell.t, cell.u)], occupancy, weights);
     reinterpret_cast<Record*>(records)[cell.row] = record;
 }
 
@@ -123,7 +95,7 @@ DEVICE void record_ctc(const Batch& batch, long long row, real* records) {
         pairs[k] = {real(k ? labels[k - 1] : batch.blank), value_of(batch, log_softmax, 1, weight)};
     }
     const real occupancy = cell.live && cell.utterance.bad ? real(not_a_number()) : real(on_paths);
-    if (lane == 0) store_head(record, head_of(batch, cell, occupancy));
+    if (lane == 0) store_head(record, head_of<RecordHead>(batch, cell, occupancy, batch.norms + cell.row));
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 1)

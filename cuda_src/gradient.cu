@@ -2,8 +2,7 @@
 //
 // A block takes `tile` rows as one flat stretch of 16-byte vectors, so that any number of classes coalesces.
 // It writes the softmax term everywhere, and then overwrites the few columns that arcs use.
-// Launch with ceil(count / tile) blocks of BLOCK threads. Row i has record chosen[i], or record i if
-// `chosen` is null.
+// Launch with ceil(count / tile) blocks of BLOCK threads.
 
 constexpr int IN_FLIGHT = 4;  // Vectors that a thread requests before it uses the first.
 
@@ -98,15 +97,12 @@ DEVICE void write_vectors(const Stored* x, Stored* out, int head, int vectors, i
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT)
-gradient(Scaling scaling, const Stored* logits, Stored* out, const long long* chosen, long long count,
-         int classes, int tile) {
+gradient(Scaling scaling, const Stored* logits, Stored* out, long long count, int classes, int tile) {
     __shared__ Recipe recipes[BLOCK];
     const long long first = (long long)blockIdx.x * tile;
     const int rows = int(min((long long)tile, count - first)), elements = rows * classes;
     logits += first * classes, out += first * classes;
-    const auto record_at = [&](int r) {
-        return scaling.records + (chosen ? chosen[first + r] : first + r) * (PAIRS + 2LL * scaling.pairs);
-    };
+    const auto record_at = [&](int r) { return scaling.records + (first + r) * (PAIRS + 2LL * scaling.pairs); };
 
     Recipe own = {};
     if (threadIdx.x < rows) recipes[threadIdx.x] = own = recipe_of(scaling, record_at(threadIdx.x));

@@ -9,6 +9,10 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) join(Joiner joiner
     const Stored* encoder = joiner.encoder + frame * joiner.size;
     const Stored* predictor = joiner.predictor + ((long long)b * joiner.width + u) * joiner.size;
     hidden += i * joiner.size;
+    if (is_dropped(joiner, b)) {
+        for (int h = threadIdx.x % JOIN_LANES; h < joiner.size; h += JOIN_LANES) hidden[h] = Stored{};
+        return;
+    }
     const unsigned key = joiner.cutoff ? dropout_key(joiner, b, int(frame - (long long)b * joiner.max_frames), u) : 0;
 
     const bool aligned = !(to_boundary(encoder) | to_boundary(predictor) | to_boundary(hidden));

@@ -34,3 +34,7 @@ DEVICE unsigned dropout_key(const Joiner& joiner, int b, int t, int u) {
 DEVICE real dropout_factor(const Joiner& joiner, unsigned key, int h) {
     return mix(key ^ h * 0x9e3779b9u) >= joiner.cutoff ? real(joiner.keep_scale) : 0;
 }
+
+DEVICE bool is_dropped(const Joiner& joiner, int b) {
+    return joiner.upstream && joiner.upstream[b * joiner.upstream_stride] == 0;
+}

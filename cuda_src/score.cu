@@ -5,69 +5,6 @@
 // Launch with ceil(count / tile) blocks of BLOCK threads. Row i is row chosen[i] of the layout, or row i
 // if `chosen` is null.
 
-constexpr int IN_FLIGHT = 4;  // Vectors that a thread requests before it uses the first.
-
-// A running maximum, and the sum of exp(x - peak). NaN or +inf makes the sum NaN.
-struct Softmax {
-    real peak = LOWEST, sum = 0;
-
-    DEVICE void raise_to(real top) {
-        top = larger(top, peak);
-        sum *= exponential(peak - top);
-        peak = top;
-    }
-    DEVICE void add(real x) { sum += exponential(x - peak); }
-    DEVICE Norm norm() const { return {peak, sum == 0 ? real(1) : sum}; }  // A row of -inf stays at -inf.
-};
-
-// This lane's share of x[0 : count].
-DEVICE Softmax reduce_share(const Stored* x, int count, int lane, int lanes) {
-    const int head = min(count, to_boundary(x));
-    const int vectors = (count - head) / VECTOR, peeled = count - vectors * VECTOR;
-    const Vector* body = reinterpret_cast<const Vector*>(x + head);
-    const auto peeled_at = [&](int i) { return x[i < head ? i : i + vectors * VECTOR]; };
-    Stored first_peeled = {};  // Requested now and used last, so that its latency is hidden.
-    if (lane < peeled) first_peeled = peeled_at(lane);
-
-    Softmax softmax;
-    for (int i = lane; i < vectors; i += IN_FLIGHT * lanes) {
-        Vector loaded[IN_FLIGHT];
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k)
-            if (i + k * lanes < vectors) loaded[k] = body[i + k * lanes];
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k) {
-            if (i + k * lanes >= vectors) break;
-            real top = loaded[k].get(0);
-#pragma unroll
-            for (int j = 1; j < VECTOR; ++j) top = larger(top, loaded[k].get(j));
-            softmax.raise_to(top);
-            Softmax part = {softmax.peak, 0};  // A sum per vector keeps a long row's rounding down.
-#pragma unroll
-            for (int j = 0; j < VECTOR; ++j) part.add(loaded[k].get(j));
-            softmax.sum += part.sum;
-        }
-    }
-    for (int i = lane; i < peeled; i += lanes) {
-        const real value = widen(i == lane ? first_peeled : peeled_at(i));
-        softmax.raise_to(value);
-        softmax.add(value);
-    }
-    return softmax;
-}
-
-// The whole warp must call it. A fixed order makes reruns bit-identical.
-DEVICE Norm combine(Softmax softmax, int lanes) {
-    real top = softmax.peak;
-    for (int gap = lanes / 2; gap > 0; gap /= 2) top = larger(top, __shfl_xor_sync(WHOLE_WARP, top, gap));
-    softmax.raise_to(top);
-    for (int gap = lanes / 2; gap > 0; gap /= 2) softmax.sum += __shfl_xor_sync(WHOLE_WARP, softmax.sum, gap);
-    return softmax.norm();
-}
-
-// The peak and the log-sum are subtracted one after the other: beside a peak of 1e30, the log-sum would vanish.
-DEVICE double log_softmax(real x, Norm norm) { return (double(x) - norm.peak) - logarithm(norm.sum); }
-
 DEVICE void store(const Batch& batch, int b, int t, int u, Emissions emissions) {
 #pragma unroll
     for (int e = 0; e < EMISSIONS; ++e) {
@@ -76,20 +13,6 @@ DEVICE void store(const Batch& batch, int b, int t, int u, Emissions emissions) 
         emissions.of[e] = -infinity();
     }
     batch.emissions[slot_of(batch, b, t, u)] = emissions;
-}
-
-DEVICE void store_transducer(const Batch& batch, const Cell& cell, const real* picks, Norm tokens) {
-    Softmax durations;
-#pragma unroll
-    for (int e = TOKEN_EMISSIONS; e < EMISSIONS; ++e) durations.peak = larger(durations.peak, picks[e]);
-#pragma unroll
-    for (int e = TOKEN_EMISSIONS; e < EMISSIONS; ++e) durations.add(picks[e]);
-    const Norm duration_norm = batch.from_log_probs ? tokens : durations.norm();
-    Emissions emissions;
-#pragma unroll
-    for (int e = 0; e < EMISSIONS; ++e)
-        emissions.of[e] = log_softmax(picks[e], e < TOKEN_EMISSIONS ? tokens : duration_norm) + bonus(batch, e, cell);
-    store(batch, cell.b, cell.t, cell.u, emissions);
 }
 
 // One warp writes all the nodes of a CTC frame; _core/graph.py says what their three arcs emit.
@@ -121,33 +44,17 @@ score(Batch batch, const Stored* logits, const long long* chosen, long long coun
     norms[threadIdx.x] = {0, 1};
     if (!__syncthreads_or(cell.live)) return;
 
-    Stored picked[EMISSIONS] = {};  // Requested before the reduction and used after it.
-    int label = -1;
-    if (!CTC && cell.live) {
-        const Stored* x = logits + (long long)threadIdx.x * classes;
-        label = labels_of(batch, cell.b)[cell.u];
-#pragma unroll
-        for (int e = 0; e < EMISSIONS; ++e)
-            if (e != LABEL || label >= 0) picked[e] = x[column_of(batch, e, label)];
-    }
+    Picks picks;  // Requested before the reduction and used after it.
+    if (!CTC && cell.live) picks.request(batch, cell, logits + (long long)threadIdx.x * classes);
+    normalise_tile(batch, logits, classes, tile, lanes, live, norms);
 
-    // A group without a live row goes through the motions, so that the shuffles keep a full warp.
-    for (int base = 0; base < tile && !batch.from_log_probs; base += BLOCK / lanes) {
-        const int r = base + threadIdx.x / lanes, lane = threadIdx.x & (lanes - 1);
-        const Softmax share = reduce_share(logits + (long long)r * classes, live[r] ? batch.tokens : 0, lane, lanes);
-        const Norm norm = combine(share, lanes);
-        if (lane == 0) norms[r] = norm;
-    }
-    __syncthreads();
-
-    if (cell.live) batch.norms[cell.row] = norms[threadIdx.x];
+    if (cell.live && batch.norms) batch.norms[cell.row] = norms[threadIdx.x];
     if (CTC) {
         for (int r = threadIdx.x / 32; r < tile; r += BLOCK / 32)
             if (live[r]) store_ctc(batch, locate(batch, first + r), logits + (long long)r * classes, norms[r]);
     } else if (cell.live) {
-        real picks[EMISSIONS];
-#pragma unroll
-        for (int e = 0; e < EMISSIONS; ++e) picks[e] = e == LABEL && label < 0 ? real(-infinity()) : widen(picked[e]);
-        store_transducer(batch, cell, picks, norms[threadIdx.x]);
+        real picked[EMISSIONS];
+        picks.widen_into(picked);
+        store(batch, cell.b, cell.t, cell.u, emissions_of(batch, cell, picked, norms[threadIdx.x]));
     }
 }

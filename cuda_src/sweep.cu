@@ -152,7 +152,7 @@ DEVICE void sweep_wide(const Batch& batch, const Utterance& utterance) {
 extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, 1) sweep(Batch batch, int ring_levels) {
     DYNAMIC_SHARED(double, ring);
     const Utterance utterance = batch.utterances[blockIdx.x];
-    if (VITERBI || blockIdx.y == 0) {
+    if (blockIdx.y == 0) {
         if (FEW_ARCS && ring_levels) sweep_narrow<true>(batch, utterance, ring, ring_levels);
         else sweep_wide<true>(batch, utterance);
     } else {

@@ -23,18 +23,10 @@ DEVICE int index_of(const Joiner& joiner, long long cell) {
 
 // Lists the threads' finds in thread order and returns their number. Every thread must call it.
 DEVICE int compact(Found own, Found* list, int* per_warp) {
-    const unsigned ballot = __ballot_sync(WHOLE_WARP, own.index >= 0);
-    __syncthreads();  // The last list may still be in use.
-    if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = __popc(ballot);
+    const Rank rank = block_rank(own.index >= 0, per_warp);
+    if (own.index >= 0) list[rank.before] = own;
     __syncthreads();
-    int before = __popc(ballot & ((1u << threadIdx.x % 32) - 1)), total = 0;
-    for (int warp = 0; warp < BLOCK / 32; ++warp) {
-        if (warp < threadIdx.x / 32) before += per_warp[warp];
-        total += per_warp[warp];
-    }
-    if (own.index >= 0) list[before] = own;
-    __syncthreads();
-    return total;
+    return rank.total;
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT)
@@ -50,6 +42,7 @@ unjoin(Joiner joiner, const Stored* __restrict__ d_hidden, real* d_encoder, real
     const long long per_utterance = (long long)joiner.max_frames * joiner.width, first_cell = b * per_utterance;
     real* total = for_predictor ? d_predictor : d_encoder;
     if (!total || joiner.cells[0] >= first_cell + per_utterance || joiner.cells[joiner.count - 1] < first_cell) return;
+    if (is_dropped(joiner, b)) return;
     total += row * joiner.size;
     const Stored* own = (for_predictor ? joiner.predictor : joiner.encoder) + row * joiner.size;
     const Stored* others = for_predictor ? joiner.encoder : joiner.predictor;

@@ -23,6 +23,7 @@ class Sliceable(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
     def __getitem__(self: Array, index: Any, /) -> Array: ...
+    def reshape(self: Array, shape: tuple[int, ...], /) -> Array: ...
     def swapaxes(self: Array, first: int, second: int, /) -> Array: ...
 
 
@@ -50,7 +51,6 @@ class Device(Protocol[Array]):
 
     def to_host(self, array: Array) -> HostArray: ...
     def to_device(self, array: HostArray) -> Array: ...
-    def nonzero(self, mask: Array) -> Array: ...
     def matmul(self, left: Array, right: Array, out: Array, bias: Array | None = None) -> None:
         """out = left @ right + bias."""
 
@@ -68,6 +68,9 @@ class View(NamedTuple):
 
 
 class Gpu(Device[Array], Protocol[Array]):
+    def upload(self, target: Array, source: HostArray) -> None:
+        """Copy bytes from the host, without waiting for the stream."""
+
     def stream(self) -> int:
         """The caller's current stream. It is asked at every call, since backward may run on another thread."""
 
@@ -86,11 +89,49 @@ class Joiner(Generic[Array]):
     activation: str = "identity"
     dropout: float = 0.0
     seed: int = 0
+    upstream: Array | None = None  # In backward. An utterance whose upstream is 0 must not spread its NaN.
 
     @property
     def cutoff(self) -> int:
         """An element is dropped when its 32-bit hash is below this."""
         return min(round(self.dropout * 2**32), 2**32 - 1)
+
+
+@dataclass
+class Layer(Generic[Array]):
+    """The output layer in the type of the matmuls. Any classes added at the end have a logit of -inf."""
+
+    weight: Array
+    bias: Array | None
+    sizes: Array | None = None  # Each class's squared norm, for a backend whose screen needs them.
+
+
+class Ledger(Protocol[Array, Lattice]):
+    """The fused joiner's work on the buffer that ``_core/ledger.py`` describes. A tally is [B, tiles, 4]."""
+
+    def lattice(self, transcripts: Mapping[str, Array]) -> Lattice:
+        """The backend's, and a copy in the ledger of what backward needs of it."""
+
+    def census(self, lattice: Lattice) -> HostArray:
+        """Mark every live row as unscored and unsure, and return the tally."""
+
+    def screen(self, lattice: Lattice, joiner: Joiner[Array], layer: Layer[Array]) -> None:
+        """Give every live row a mark, and the emissions of a softmax over just the classes that its arcs use."""
+
+    def survey(self, lattice: Lattice, loss: Array | None) -> HostArray:
+        """Sweep, write the weights and the loss, mark the rows by their occupancy, and return the tally.
+
+        With no loss, maxima stand for sums: a weight is the best path through its emission over the best of all.
+        """
+
+    def choose(self, marks: HostArray, counts: HostArray) -> int:
+        """Choose each utterance's rows that have its mark, given their number in each tile. Return the total."""
+
+    def chosen(self, count: int, joiner: Joiner[Array]) -> tuple[Array, Array]:
+        """List those rows and their cells in order, and count them as scored."""
+
+    def differentiate(self, logits: Array, rows: Array, upstream: Array | None) -> Array:
+        """Turn the logits of these rows into their gradient, in place. Return ones [n, summing_rows]."""
 
 
 class Backend(Protocol[Array, Lattice]):
@@ -100,6 +141,7 @@ class Backend(Protocol[Array, Lattice]):
     """
 
     chunk_bytes: int  # The fused joiner's default working memory.
+    summing_rows: int  # The thinnest matrix that its matmul likes.
     queues: bool  # Whether it runs behind the host, as a GPU does. If not, results' buffers must hold zeros.
 
     @property
@@ -114,15 +156,13 @@ class Backend(Protocol[Array, Lattice]):
         """Whether this thread's last lattice with ``check`` met a value that the checks might report."""
 
     def score(self, lattice: Lattice, logits: Array, rows: Array | None = None) -> None: ...
-    def sum_paths(self, lattice: Lattice, results: Mapping[str, Array]) -> None:
+    def sum_paths(self, lattice: Lattice, results: Mapping[str, Array]) -> object:
         """Write those that are given of: loss, records and factor, weights [rows, emissions], occupancy."""
 
     def best_paths(self, lattice: Lattice, results: Mapping[str, Array]) -> None:
         """Write frames and scores."""
 
-    def gradient(
-        self, problem: GradientProblem, inputs: Mapping[str, Array], out: Array, rows: Array | None = None
-    ) -> None:
+    def gradient(self, problem: GradientProblem, inputs: Mapping[str, Array], out: Array) -> None:
         """The inputs are logits, records, factor and any upstream. On a GPU, ``out`` is contiguous."""
 
     def additive_emissions(self, lattice: Lattice, sides: Joiner[Array], emissions: Array, targets: Array) -> None:
@@ -136,10 +176,8 @@ class Backend(Protocol[Array, Lattice]):
         self, lattice: Lattice, sides: Joiner[Array], d_emissions: Array, d_encoder: Array, d_predictor: Array
     ) -> None: ...
 
-    def occupancies(self, records: Array) -> Array: ...
-    def live_rows(self, lattice: Lattice) -> Array:
-        """List the rows that are not padding, in order."""
-
+    def layer(self, weight: Array, bias: Array | None, dtype: str) -> Layer[Array]: ...
+    def ledger(self, problem: Problem, memory: Array) -> Ledger[Array, Lattice]: ...
     def join(self, joiner: Joiner[Array], cells: Array, hidden: Array) -> None:
         """Fill ``hidden`` [n, H] for n ascending cells, each numbered (b * T + t) * (U + 1) + u."""
 

@@ -12,6 +12,7 @@ wrote the records reads them: CUDA stores them row by row, and NumPy field by fi
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from cupy_rnnt._core.problem import Problem
@@ -49,3 +50,9 @@ class GradientProblem(NamedTuple):
     clamp: float  # Infinite for none.
     threshold: float
     overwrite: bool  # Whether the gradient's buffer may hold anything, even the logits.
+
+
+def chunk_gradient(problem: Problem, shape: tuple[int, ...]) -> GradientProblem:
+    """For a chunk of the fused joiner's logits, all of whose rows matter."""
+    logits, clamp = Spec(shape, problem.dtype), problem.options.clamp or math.inf
+    return GradientProblem(logits, problem.real, record_size(problem), problem.tokens, clamp, 0.0, overwrite=True)

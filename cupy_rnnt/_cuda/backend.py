@@ -6,60 +6,28 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Generic
 
-from cupy_rnnt._core.graph import skewed
-from cupy_rnnt._core.interfaces import Array, Gpu, Joiner
+from cupy_rnnt._core.interfaces import Array, Gpu, Joiner, Layer
 from cupy_rnnt._core.options import REDUCTIONS
 from cupy_rnnt._core.problem import TRANSCRIPTS, Problem
-from cupy_rnnt._core.records import OCCUPANCY, PAIRS, GradientProblem, tie_tolerance
-from cupy_rnnt._core.specs import sum_type
+from cupy_rnnt._core.records import PAIRS, GradientProblem, tie_tolerance
+from cupy_rnnt._core.specs import FLOAT_SIZES, sum_type
 from cupy_rnnt._cuda import structs, tuning
 from cupy_rnnt._cuda.driver import Driver
-from cupy_rnnt._cuda.kernels import BLOCK, JOIN_LANES
-from cupy_rnnt._cuda.plan import Plan, plan_for, workspace
+from cupy_rnnt._cuda.kernels import BLOCK, JOIN_LANES, SUMMING_ROWS
+from cupy_rnnt._cuda.lattice import Lattice
+from cupy_rnnt._cuda.ledger import CudaLedger, layer_fields
+from cupy_rnnt._cuda.plan import Plan, plan_for, plan_of
 
 _INTEGER_SIZES = {f"{sign}int{8 * size}": size if sign else -size for sign in ("", "u") for size in (1, 2, 4, 8)}
 _NO_INTEGERS = structs.Integers(0, 0, 0, 0)
-_NULL = dict.fromkeys(structs.Batch._fields[: structs.Batch._fields.index("rows")], 0)
 _BAND_FILL_BLOCKS = 16
-_pack_batch = structs.layout_of(structs.Batch).pack
-
-
-class Lattice(Generic[Array]):
-    """The forward pass's working memory: one allocation, carved into the buffers of ``Batch``."""
-
-    def __init__(self, device: Gpu[Array], problem: Problem) -> None:
-        self.problem, self.stream = problem, device.stream()
-        self.plan = plan_for(tuning.CURRENT, problem.dtype, problem.real, problem.classes, problem.graph)
-        options, width = problem.options, problem.width
-        levels, self.positions, t_stride, u_stride = skewed(problem.graph, problem.max_frames, width)
-        offsets, size = workspace(problem, levels * self.positions)
-        self.memory = device.empty((size,), "uint8")
-        base = device.address(self.memory)
-        self.fields = structs.Batch(
-            **(_NULL | {name: base + offset for name, offset in offsets.items()}),
-            rows=problem.rows,
-            slots=levels * self.positions,
-            sigma=options.sigma,
-            delay_penalty=options.delay_penalty,
-            fastemit_lambda=options.fastemit_lambda,
-            batch=problem.batch,
-            max_frames=problem.max_frames,
-            span=problem.span,
-            max_labels=problem.max_labels,
-            width=width,
-            t_stride=t_stride,
-            u_stride=u_stride,
-            tokens=problem.tokens,
-            blank=problem.blank,
-            from_log_probs=options.from_log_probs,
-        )
-        self.batch = _pack_batch(self.fields)
 
 
 class CudaBackend(Generic[Array]):
     """Implements ``Backend``. Every buffer comes from the caller's library, and every launch is on its stream."""
 
-    chunk_bytes = 128 << 20
+    chunk_bytes = 256 << 20
+    summing_rows = SUMMING_ROWS
     queues = True
 
     def __init__(self, device: Gpu[Array], driver: Driver) -> None:
@@ -68,7 +36,7 @@ class CudaBackend(Generic[Array]):
     def scope(self) -> AbstractContextManager[object]:
         return self.driver.scope()
 
-    def _launch(
+    def launch(
         self,
         name: str,
         plan: Plan,
@@ -93,8 +61,11 @@ class CudaBackend(Generic[Array]):
         address, strides = self.device.view(array)
         return structs.Integers(address, strides[0], strides[-1], _INTEGER_SIZES[self.device.spec(array).dtype])
 
-    def lattice(self, problem: Problem, transcripts: Mapping[str, Array]) -> Lattice[Array]:
-        lattice = Lattice(self.device, problem)
+    def lattice(
+        self, problem: Problem, transcripts: Mapping[str, Array], placed: Mapping[str, int] | None = None
+    ) -> Lattice[Array]:
+        """``placed`` has the addresses of any buffers of ``Batch`` that lie outside the workspace."""
+        lattice = Lattice(self.device, problem, placed or {})
         given = structs.Transcripts(*[self._integers(transcripts.get(name)) for name in TRANSCRIPTS])
         flag = self.driver.flag() if problem.options.check else None
         grid = problem.batch, _BAND_FILL_BLOCKS if problem.banded else 1
@@ -103,7 +74,7 @@ class CudaBackend(Generic[Array]):
             "columns": problem.target_columns,
             "flag": flag.lower(lattice.stream) if flag else 0,
         }
-        self._launch("prepare", lattice.plan, lattice.stream, grid, batch=lattice.batch, **arguments)
+        self.launch("prepare", lattice.plan, lattice.stream, grid, batch=lattice.batch, **arguments)
         if flag:
             flag.post(lattice.stream)
         return lattice
@@ -117,7 +88,7 @@ class CudaBackend(Generic[Array]):
         count = problem.rows if rows is None else rows.shape[0]
         reads_whole_rows = problem.graph.ctc or not problem.options.from_log_probs
         tile = plan.score_tile if reads_whole_rows else BLOCK
-        self._launch(
+        self.launch(
             "score",
             plan,
             lattice.stream,
@@ -131,20 +102,23 @@ class CudaBackend(Generic[Array]):
             lanes=plan.score_lanes,
         )
 
-    def _sweep(self, lattice: Lattice[Array], plan: Plan, directions: int) -> None:
+    def _sweep(self, lattice: Lattice[Array], directions: int, best: bool) -> None:
+        plan = plan_of(lattice.problem, viterbi=True) if best else lattice.plan
         threads, ring = plan.tuning.sweep_shape(lattice.positions, lattice.problem.graph.reach)
         grid, shared = (lattice.problem.batch, directions), 8 * ring * lattice.positions
-        self._launch("sweep", plan, lattice.stream, grid, threads, shared, batch=lattice.batch, ring_levels=ring)
+        self.launch("sweep", plan, lattice.stream, grid, threads, shared, batch=lattice.batch, ring_levels=ring)
 
     def sum_paths(self, lattice: Lattice[Array], results: Mapping[str, Array]) -> None:
+        self.sum_paths_into(lattice, {name: self.device.address(array) for name, array in results.items()})
+
+    def sum_paths_into(self, lattice: Lattice[Array], addresses: Mapping[str, int], best: bool = False) -> None:
         problem, batch = lattice.problem, lattice.batch
-        addresses = {name: self.device.address(array) for name, array in results.items()}
-        rows = problem.rows if "records" in results or "weights" in results else 0
-        if "occupancy" in results:  # It has a row for every cell, whatever the layout of the logits.
+        rows = problem.rows if "records" in addresses or "weights" in addresses else 0
+        if "occupancy" in addresses:  # It has a row for every cell, whatever the layout of the logits.
             rows = problem.batch * problem.max_frames * problem.width
             batch = lattice.fields._replace(band_starts=0, first_rows=0, rows=rows, span=problem.width)
-        self._sweep(lattice, lattice.plan, 2 if rows else 1)
-        self._launch(
+        self._sweep(lattice, 2 if rows else 1, best)
+        self.launch(
             "finish",
             lattice.plan,
             lattice.stream,
@@ -161,51 +135,45 @@ class CudaBackend(Generic[Array]):
 
     def best_paths(self, lattice: Lattice[Array], results: Mapping[str, Array]) -> None:
         problem = lattice.problem
-        plan = plan_for(tuning.CURRENT, problem.dtype, problem.real, problem.classes, problem.graph, viterbi=True)
-        self._sweep(lattice, plan, 1)
+        self._sweep(lattice, 1, best=True)
         arguments: dict[str, Any] = {name: self.device.address(array) for name, array in results.items()}
         arguments |= {"columns": problem.target_columns, "tolerance": tie_tolerance(problem.real)}
-        self._launch("backtrace", plan, lattice.stream, (problem.batch,), 32, batch=lattice.batch, **arguments)
+        self.launch("backtrace", lattice.plan, lattice.stream, (problem.batch,), 32, batch=lattice.batch, **arguments)
 
-    def gradient(
-        self, problem: GradientProblem, inputs: Mapping[str, Array], out: Array, rows: Array | None = None
-    ) -> None:
-        device, logits, classes = self.device, inputs["logits"], problem.logits.shape[-1]
+    def gradient(self, problem: GradientProblem, inputs: Mapping[str, Array], out: Array) -> None:
+        device, logits, records = self.device, inputs["logits"], self.device.contiguous(inputs["records"])
         if not device.is_contiguous(logits):
             device.assign(out, logits)
             logits = out
+        factor = device.address(inputs["factor"])
+        self.gradient_at(problem, device.share(logits), out, records, factor, inputs.get("upstream"))
+
+    def gradient_at(
+        self, problem: GradientProblem, logits: int, out: Array, records: Array, factor: int, upstream: Array | None
+    ) -> None:
+        count, classes = records.shape[0], problem.logits.shape[-1]
         plan = plan_for(tuning.CURRENT, problem.logits.dtype, problem.real, classes)
-        records = device.contiguous(inputs["records"])
-        upstream, strides = device.view(inputs["upstream"]) if "upstream" in inputs else (0, ())
         scaling = structs.Scaling(
-            records=device.address(records),
-            factor=device.address(inputs["factor"]),
-            upstream=upstream,
-            upstream_stride=strides[0] if strides else 0,
+            records=self.device.address(records),
+            factor=factor,
+            **self._upstream(upstream),
             clamp=problem.clamp,
             threshold=problem.threshold,
             pairs=(problem.record_size - PAIRS) // 2,
             tokens=problem.tokens,
         )
-        count = (records if rows is None else rows).shape[0]
-        self._launch(
-            "gradient",
-            plan,
-            device.stream(),
-            (-(-count // plan.gradient_tile),),
-            scaling=scaling,
-            logits=device.share(logits) if rows is None else device.address(logits),
-            out=device.address(out),
-            chosen=self._address(rows),
-            count=count,
-            classes=classes,
-            tile=plan.gradient_tile,
-        )
+        tile = plan.gradient_tile
+        rows = {"logits": logits, "out": self.device.address(out), "count": count, "classes": classes, "tile": tile}
+        self.launch("gradient", plan, self.device.stream(), (-(-count // tile),), scaling=scaling, **rows)
+
+    def _upstream(self, upstream: Array | None) -> dict[str, int]:
+        address, strides = (0, ()) if upstream is None else self.device.view(upstream)
+        return {"upstream": address, "upstream_stride": strides[0] if strides else 0}
 
     def _on_rows(self, name: str, lattice: Lattice[Array], threads: int, /, **given: Any) -> None:
         """Launch at least this many threads. Arrays among the arguments go by address."""
         given = {key: v if isinstance(v, (int, tuple)) else self.device.address(v) for key, v in given.items()}
-        self._launch(name, lattice.plan, lattice.stream, (-(-threads // BLOCK),), batch=lattice.batch, **given)
+        self.launch(name, lattice.plan, lattice.stream, (-(-threads // BLOCK),), batch=lattice.batch, **given)
 
     def _exponentiate(self, lattice: Lattice[Array], sides: Joiner[Array]) -> tuple[dict[str, Array], Any, Array]:
         """Return the buffers of ``Sides``, the struct, and each cell's softmax sum."""
@@ -250,32 +218,46 @@ class CudaBackend(Generic[Array]):
         threads = BLOCK * problem.batch * (problem.max_frames + problem.width)
         self._on_rows("additive_collect", lattice, threads, d_encoder=d_encoder, d_predictor=d_predictor, **shared)
 
-    def occupancies(self, records: Array) -> Array:
-        return records[:, OCCUPANCY]
+    def layer(self, weight: Array, bias: Array | None, dtype: str) -> Layer[Array]:
+        device, (classes, size), real = self.device, weight.shape, sum_type(dtype)
+        padded = classes + (-classes % SUMMING_ROWS if FLOAT_SIZES[dtype] == 2 else 0)
+        layer = Layer(
+            device.empty((padded, size), dtype), device.empty((padded,), dtype), device.empty((padded,), real)
+        )
+        sources = {"weight": weight} | ({} if bias is None else {"bias": bias})
+        sources = {name: device.contiguous(array) for name, array in sources.items()}
+        given = {"bias": 0, "bias_type": 0, "classes": classes}
+        for name, array in sources.items():
+            given |= {name: device.share(array), f"{name}_type": list(FLOAT_SIZES).index(device.spec(array).dtype)}
+        plan, grid = plan_for(tuning.CURRENT, dtype, real, size), (-(-32 * padded // BLOCK),)
+        self.launch("layer", plan, device.stream(), grid, out=layer_fields(device, layer), **given)
+        return layer
 
-    def live_rows(self, lattice: Lattice[Array]) -> Array:
-        live = self.device.empty((lattice.problem.rows,), "bool")
-        self._on_rows("mark", lattice, lattice.problem.rows, live=live)
-        return self.device.nonzero(live)
+    def ledger(self, problem: Problem, memory: Array) -> CudaLedger[Array]:
+        return CudaLedger(self, problem, memory)
 
-    def _on_hidden(self, name: str, joiner: Joiner[Array], cells: Array, blocks: int, **buffers: Array | None) -> None:
-        (batch, max_frames, size), dtype = self.device.spec(joiner.encoder)
-        fields = structs.Joiner(
+    def joiner_fields(self, joiner: Joiner[Array], cells: Array | None = None) -> structs.Joiner:
+        batch, max_frames, size = joiner.encoder.shape
+        return structs.Joiner(
             encoder=self.device.share(joiner.encoder),
             predictor=self.device.share(joiner.predictor),
-            cells=self.device.address(cells),
+            cells=self._address(cells),
+            **self._upstream(joiner.upstream),
             seed=joiner.seed,
             keep_scale=1 / (1 - joiner.dropout),
-            count=cells.shape[0],
+            count=0 if cells is None else cells.shape[0],
             batch=batch,
             max_frames=max_frames,
             width=joiner.predictor.shape[1],
             size=size,
             cutoff=joiner.cutoff,
         )
-        plan = plan_for(tuning.CURRENT, dtype, sum_type(dtype), size, None, joiner.activation)
+
+    def _on_hidden(self, name: str, joiner: Joiner[Array], cells: Array, blocks: int, **buffers: Array | None) -> None:
+        fields, dtype = self.joiner_fields(joiner, cells), self.device.spec(joiner.encoder).dtype
+        plan = plan_for(tuning.CURRENT, dtype, sum_type(dtype), fields.size, None, joiner.activation)
         addresses = {key: self._address(buffer) for key, buffer in buffers.items()}
-        self._launch(name, plan, self.device.stream(), (blocks,), joiner=fields, **addresses)
+        self.launch(name, plan, self.device.stream(), (blocks,), joiner=fields, **addresses)
 
     def join(self, joiner: Joiner[Array], cells: Array, hidden: Array) -> None:
         self._on_hidden("join", joiner, cells, -(-JOIN_LANES * cells.shape[0] // BLOCK), hidden=hidden)

@@ -73,8 +73,8 @@ class CupyDevice:
     def to_device(self, array: HostArray) -> CupyArray:
         return self.cupy.asarray(_words(array), order="C").view(array.dtype)
 
-    def nonzero(self, mask: CupyArray) -> CupyArray:
-        return self.cupy.flatnonzero(mask)
+    def upload(self, target: CupyArray, source: HostArray) -> None:
+        target.data.copy_from_host_async(source.ctypes.data, source.nbytes)  # CUDA takes pageable bytes at once.
 
     def matmul(self, left: CupyArray, right: CupyArray, out: CupyArray, bias: CupyArray | None = None) -> None:
         self.cupy.dot(left, right, out=out)

@@ -73,6 +73,9 @@ class Flag(Protocol):
     def post(self, stream: int) -> None:
         """Note that the kernel has been launched."""
 
+    def arrived(self) -> None:
+        """Note that the host has since waited for that stream, and so for the kernel."""
+
     def is_raised(self) -> bool:
         """Wait for that kernel, and return whether it set the word."""
 
@@ -101,6 +104,7 @@ class _PinnedFlag:
         self.address: int = self.runtime.hostAlloc(4, _PORTABLE)
         self.word = ctypes.c_int32.from_address(self.address)
         self.event = cupy().cuda.Event(disable_timing=True)
+        self.pending = False
 
     def lower(self, stream: int) -> int:
         if self.runtime.streamIsCapturing(stream):
@@ -110,9 +114,14 @@ class _PinnedFlag:
 
     def post(self, stream: int) -> None:
         self.runtime.eventRecord(self.event.ptr, stream)
+        self.pending = True
+
+    def arrived(self) -> None:
+        self.pending = False
 
     def is_raised(self) -> bool:
-        self.runtime.eventSynchronize(self.event.ptr)
+        if self.pending:
+            self.runtime.eventSynchronize(self.event.ptr)
         return bool(self.word.value)
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cupy_rnnt._core.graph import Graph
-from cupy_rnnt._cuda.structs import Batch, Joiner, Scaling, Sides, Transcripts
+from cupy_rnnt._cuda.structs import Batch, Joiner, Layer, Scaling, Sides, Transcripts
 
 BLOCK = 256  # Threads per block, unless a kernel says otherwise.
 SWEEP_THREADS = 512
 JOIN_LANES = 8  # Threads per cell: enough to fill a cache line, and few enough to share the index arithmetic.
+SCREEN_POSITIONS = 16  # A block of the screen takes this many label positions, and as many groups of frames.
+SUMMING_ROWS = 8  # cuBLAS uses its fast kernels only when a row is a multiple of 16 bytes.
 
 POINTER, LONG, INT, DOUBLE = "pointer", "long long", "int", "double"
 
@@ -31,6 +33,11 @@ class Variant(NamedTuple):
     activation: str | None = None
 
 
+def screen_frames(graph: Graph) -> int:
+    """The frames in a thread's group. Its registers hold a sum for each frame and emission."""
+    return 4 if graph.emissions <= 8 else 1
+
+
 def _pointers(names: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), POINTER)
 
@@ -47,24 +54,36 @@ def _hidden(pointers: str) -> Kernel:
     return Kernel(("joiner.cuh",), ("stored", "real", "activation"), {"joiner": Joiner, **_pointers(pointers)})
 
 
+_ROWS = {**_pointers("logits chosen"), "count": LONG, "classes": INT, "tile": INT, "lanes": INT}
+
 KERNELS = {
     "prepare": _on_lattice("", given=Transcripts, columns=INT, flag=POINTER),
-    "score": _on_lattice("stored real", **_pointers("logits chosen"), count=LONG, classes=INT, tile=INT, lanes=INT),
+    "score": _on_lattice("stored real", "softmax.cuh", **_ROWS),
     "sweep": _on_lattice("real viterbi", ring_levels=INT),
     "backtrace": _on_lattice("real", frames=POINTER, columns=INT, scores=POINTER, tolerance=DOUBLE),
     "finish": _on_lattice(
-        "real", reduction=INT, zero_infinity=INT, **_pointers("loss factor records occupancies weights")
+        "real", "record.cuh", reduction=INT, zero_infinity=INT, **_pointers("loss factor records occupancies weights")
     ),
     "gradient": Kernel(
         (),
         ("stored", "real"),
-        {"scaling": Scaling, **_pointers("logits out chosen"), "count": LONG, "classes": INT, "tile": INT},
+        {"scaling": Scaling, **_pointers("logits out"), "count": LONG, "classes": INT, "tile": INT},
     ),
     "additive_exp": _additive(),
     "additive_emit": _additive(**_pointers("sums emissions targets"), columns=INT),
     "additive_weigh": _additive(**_pointers("d_emissions sums values direct")),
     "additive_collect": _additive(**_pointers("values direct encoder_product predictor_product d_encoder d_predictor")),
-    "mark": _on_lattice("", live=POINTER),
+    "layer": Kernel(
+        (),
+        ("stored", "real"),
+        {"out": Layer, "weight": POINTER, "weight_type": INT, "bias": POINTER, "bias_type": INT, "classes": INT},
+    ),
+    "screen": _on_lattice(
+        "stored real activation", "softmax.cuh joiner.cuh", joiner=Joiner, layer=Layer, marks=POINTER, room=DOUBLE
+    ),
+    "survey": _on_lattice("real", **_pointers("weights marks tally"), threshold=DOUBLE, tiles=INT),
+    "list_rows": _on_lattice("", **_pointers("marks choices rows cells"), tiles=INT),
+    "rescore": _on_lattice("stored real", "softmax.cuh record.cuh", **_ROWS, **_pointers("weights records ones")),
     "join": _hidden("hidden"),
     "unjoin": _hidden("d_hidden d_encoder d_predictor"),
 }

@@ -11,6 +11,7 @@ import numpy as np
 from cupy_rnnt._core.graph import Graph
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import FLOAT_SIZES
+from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.kernels import DOUBLE, INT, KERNELS, Variant
 from cupy_rnnt._cuda.structs import layout_of
 from cupy_rnnt._cuda.tuning import Tuning
@@ -58,6 +59,11 @@ def plan_for(
     return Plan(tuning, kernels, *tuning.score_shape(row_bytes), tuning.gradient_tile(row_bytes))
 
 
+def plan_of(problem: Problem, viterbi: bool = False) -> Plan:
+    activation = problem.options.activation
+    return plan_for(tuning.CURRENT, problem.dtype, problem.real, problem.classes, problem.graph, activation, viterbi)
+
+
 def _converter(kind: str | type) -> Callable[[Any], Any]:
     if not isinstance(kind, type):
         return _CONVERTERS.get(kind, int)
@@ -75,7 +81,7 @@ def workspace(problem: Problem, slots: int) -> tuple[dict[str, int], int]:
         "band_starts": 4 * batch * problem.max_frames * problem.banded,
         "first_rows": 8 * batch * problem.packed,
         "next_same": label_bytes * graph.ctc,
-        "norms": 2 * FLOAT_SIZES[problem.real] * problem.rows,
+        "norms": 2 * FLOAT_SIZES[problem.real] * problem.rows * problem.options.save,
         "emissions": 8 * graph.emissions * batch * slots,
         "alpha": 8 * batch * slots,
         "beta": 8 * batch * slots,

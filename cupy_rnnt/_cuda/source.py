@@ -5,23 +5,30 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from cupy_rnnt._core import graph, records
+from cupy_rnnt._core import graph, ledger, records
 from cupy_rnnt._core.activations import ACTIVATIONS
 from cupy_rnnt._core.options import REDUCTIONS
+from cupy_rnnt._core.specs import FLOAT_SIZES
 from cupy_rnnt._cuda import kernels
 from cupy_rnnt._cuda.kernels import KERNELS, Variant
 from cupy_rnnt._cuda.structs import layout_of
 
 COMPILE_OPTIONS = ("--std=c++17",)
 
-_SHARED = {kernels: "BLOCK SWEEP_THREADS JOIN_LANES", graph: "LABEL BLANK", records: "PAIRS SAFE_SUM"}
+_SHARED = {
+    kernels: "BLOCK SWEEP_THREADS JOIN_LANES SCREEN_POSITIONS SUMMING_ROWS",
+    graph: "LABEL BLANK",
+    ledger: "UNSCORED UNSURE PICKED MATTERS PICK_ABOVE LARGEST_LOSS TILE",
+    records: "PAIRS SAFE_SUM",
+}
+_ENUMERATIONS = REDUCTIONS, FLOAT_SIZES, [f"tally_{name}" for name in ledger.Tally._fields]
 
 
 @functools.cache
 def source_of(variant: Variant) -> str:
     kernel = KERNELS[variant.name]
     constants = {name: getattr(module, name) for module, names in _SHARED.items() for name in names.split()}
-    constants |= {name.upper(): number for number, name in enumerate(REDUCTIONS)}
+    constants |= {name.upper(): number for names in _ENUMERATIONS for number, name in enumerate(names)}
     constants["VITERBI"] = int(variant.viterbi)
     lines = [f"using real = {'double' if variant.real == 'float64' else 'float'};"]
     if variant.stored is not None:
@@ -62,5 +69,6 @@ def _graph_constants(table: graph.Graph) -> dict[str, int]:
         "BIG_BLANKS": table.big_blanks,
         "DURATIONS": table.duration_count,
         "SKEW": table.skew,
+        "SCREEN_FRAMES": kernels.screen_frames(table),
         "CTC": int(table.ctc),
     }

@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     band_starts: Ints  # [batch, max_frames], or null.
     first_rows: Annotated[int, "long long*"]  # [batch] for packed rows, or null.
     next_same: Ints  # CTC only: [batch, max_labels + 1], see prepare.cu.
-    norms: Annotated[int, "struct Norm*"]  # [rows]
+    norms: Annotated[int, "struct Norm*"]  # [rows], or null if no record will need them.
     emissions: Annotated[int, "struct Emissions*"]  # [batch, slots], like alpha and beta, stored level by level.
     alpha: Doubles
     beta: Doubles
@@ -80,6 +80,8 @@ class Joiner(NamedTuple):
     encoder: Floats  # [batch, max_frames, size]
     predictor: Floats  # [batch, width, size]
     cells: Annotated[int, "const long long*"]  # [count], ascending.
+    upstream: Reals  # Or null.
+    upstream_stride: Long
     seed: Annotated[int, "unsigned long long"]
     keep_scale: Double
     count: Int  # type: ignore[assignment]
@@ -88,6 +90,14 @@ class Joiner(NamedTuple):
     width: Int
     size: Int
     cutoff: Annotated[int, "unsigned"]  # An element is dropped when its hash is below this.
+
+
+class Layer(NamedTuple):
+    weight: Annotated[int, "Stored*"]  # [classes, size]
+    bias: Annotated[int, "Stored*"]  # [classes]
+    sizes: Annotated[int, "real*"]  # [classes]: the squared norm of a class's weights and bias, if that is not -inf.
+    classes: Int
+    size: Int
 
 
 class Sides(NamedTuple):

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
 
-from cupy_rnnt._core.interfaces import Backend, Joiner
-from cupy_rnnt._core.options import JOINER_OPTIONS, LOSS_OPTIONS, Options
+import numpy as np
+
+from cupy_rnnt._core.interfaces import Array, Backend, HostArray, Joiner, Lattice
+from cupy_rnnt._core.ledger import MATTERS, TALLY, sections_of
+from cupy_rnnt._core.options import JOINER_OPTIONS, LOSS_OPTIONS, Options, changed
 from cupy_rnnt._core.problem import TRANSCRIPTS, Names, Problem, check_shapes, describe
-from cupy_rnnt._core.records import GradientProblem, negligible
-from cupy_rnnt._core.specs import FLOAT_SIZES, Spec, Specs, sum_type
-from cupy_rnnt._losses import stored
+from cupy_rnnt._core.specs import FLOAT_SIZES, Spec, Specs, least, sum_type
+from cupy_rnnt._losses import screening, stored
 from cupy_rnnt._losses.operation import Buffers, Operation
 
 _AXES = {"encoder_out": "B, T, H", "predictor_out": "B, U + 1, H", "weight": "V, H", "bias": "V"}
@@ -23,7 +26,6 @@ _NAMES = Names(
     "the first axis of weight",
     "encoder_out and predictor_out look swapped: the encoder's comes first.",
 )
-_MATMUL_ALIGNMENT = 8  # cuBLAS uses its fast kernels only when a row is a multiple of 16 bytes.
 _MOST_CHUNK_ROWS = 1 << 24
 
 
@@ -56,7 +58,8 @@ def _check(specs: Specs, options: Options) -> None:
 
 
 def _logits(specs: Specs, options: Options) -> Spec:
-    span = options.band_width or specs["predictor_out"].shape[1]
+    nodes = specs["predictor_out"].shape[1]
+    span = least(options.band_width, nodes) if options.band_width else nodes
     real = sum_type(*[specs[name].dtype for name in MODEL if name in specs])
     return Spec((*specs["encoder_out"].shape[:2], span, specs["weight"].shape[0]), real)
 
@@ -65,94 +68,137 @@ def _describe(specs: Specs, options: Options) -> Problem:
     return describe(_logits(specs, options), specs, options, _NAMES, specs["predictor_out"].shape[1])
 
 
-class _Chunks:
-    """Makes the logits of chosen rows, one chunk at a time, in two buffers that every chunk reuses."""
+@dataclass
+class _Chunk(Generic[Array]):
+    rows: Array
+    cells: Array
+    hidden: Array
+    logits: Array
 
-    def __init__(self, backend: Backend[Any, Any], buffers: Buffers[Any], options: Options) -> None:
-        self.backend, self.options, self.starts = backend, options, buffers.inputs.get("band_starts")
-        device = backend.device
-        model = {name: buffers.inputs[name] for name in MODEL if name in buffers.inputs}
-        dtypes = {device.spec(array).dtype for array in model.values()}
-        self.dtype = sum_type(*dtypes)
-        if self.dtype == "float32" and device.half_matmul and (options.autocast or len(dtypes) == 1):
-            self.dtype = options.autocast or dtypes.pop()
-        model = {name: device.contiguous(device.cast(array, self.dtype)) for name, array in model.items()}
+
+class _Pass(Generic[Array, Lattice]):
+    """The model in the type of the matmuls, and the ledger."""
+
+    def __init__(
+        self, backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array], memory: Array | None
+    ) -> None:
+        self.backend, device, inputs, options = backend, backend.device, buffers.inputs, problem.options
+        dtypes = {device.spec(inputs[name]).dtype for name in MODEL if name in inputs}
+        dtype = problem.real
+        if dtype == "float32" and device.half_matmul and (options.autocast or len(dtypes) == 1):
+            dtype = options.autocast or dtypes.pop()
+        self.problem = problem._replace(dtype=dtype, options=changed(options, save=False))  # No norms are saved.
+        encoder, predictor = (device.contiguous(device.cast(inputs[name], dtype)) for name in MODEL[:2])
         seed = int(buffers.on_host.get("seed", 0)) % 2**64
-        self.joiner = Joiner(model["encoder_out"], model["predictor_out"], options.activation, options.dropout, seed)
-        self.weight, self.bias = model["weight"], model.get("bias")
-        classes, size = self.weight.shape
-        surplus = -classes % _MATMUL_ALIGNMENT if FLOAT_SIZES[self.dtype] == 2 else 0
-        if surplus:  # The extra classes have a logit of -inf, and so no gradient.
-            weight = device.zeros((classes + surplus, size), self.dtype)
-            bias = device.zeros((classes + surplus,), self.dtype)
-            weight[:classes], bias[classes:] = self.weight, -math.inf
-            if self.bias is not None:
-                bias[:classes] = self.bias
-            self.weight, self.bias = weight, bias
+        self.joiner = Joiner(encoder, predictor, options.activation, options.dropout, seed, inputs.get("upstream"))
+        self.layer = backend.layer(inputs["weight"], inputs.get("bias"), dtype)
+        if memory is None:
+            memory = (device.empty if backend.queues else device.zeros)((sections_of(problem)[1],), "uint8")
+        self.ledger = backend.ledger(self.problem, memory)
 
-    def visit(self, rows: Any) -> Iterator[tuple[Any, Any, Any, Any]]:
-        """Yield each chunk's rows, cells, hidden layer and logits."""
-        device, (classes, size), span = self.backend.device, self.weight.shape, self.options.band_width
-        cells = rows
-        if self.starts is not None:
-            nodes, starts = self.joiner.predictor.shape[1], device.cast(self.starts, "int64").reshape(-1)
-            starts = starts * ((starts >= 0) & (starts < nodes))  # As in the backends, one out of range counts as 0.
-            cells = rows // span * (nodes - span) + starts[rows // span] + rows
-        budget = self.options.chunk_bytes or self.backend.chunk_bytes
-        most = min(max(budget // ((classes + size) * FLOAT_SIZES[self.dtype]), 1), _MOST_CHUNK_ROWS)
-        count = len(rows)
+    def chunks(self, count: int) -> Iterator[_Chunk[Array]]:
+        """Make the logits of the rows that the ledger has chosen, in two buffers that every chunk reuses."""
+        device, (classes, size), dtype = self.backend.device, self.layer.weight.shape, self.problem.dtype
+        rows, cells = self.ledger.chosen(count, self.joiner)
+        count, budget = rows.shape[0], self.problem.options.chunk_bytes or self.backend.chunk_bytes
+        most = min(max(budget // ((classes + size) * FLOAT_SIZES[dtype]), 1), _MOST_CHUNK_ROWS)
         step = -(-count // -(-count // most)) if count else 1  # Equal chunks, so that none is tiny.
-        hidden, logits = device.empty((step, size), self.dtype), device.empty((step, classes), self.dtype)
+        chunk = _Chunk(rows, cells, device.empty((step, size), dtype), device.empty((step, classes), dtype))
+        transposed = self.layer.weight.swapaxes(0, 1)
         for start in range(0, count, step):
-            hidden, logits = hidden[: count - start], logits[: count - start]
-            self.backend.join(self.joiner, cells[start : start + step], hidden)
-            device.matmul(hidden, self.weight.T, logits, self.bias)
-            yield rows[start : start + step], cells[start : start + step], hidden, logits
+            if step < count:
+                span, left = slice(start, start + step), count - start
+                chunk = _Chunk(rows[span], cells[span], chunk.hidden[:left], chunk.logits[:left])
+            self.backend.join(self.joiner, chunk.cells, chunk.hidden)
+            device.matmul(chunk.hidden, transposed, chunk.logits, self.layer.bias)
+            yield chunk
+
+    def settle(self, lattice: Lattice, loss: Array | None, screened: bool, weighed: bool) -> HostArray:
+        """Score rows until the loss, or without one the best path, is certain. Return the last tally.
+
+        Where ``weighed`` is false, and so nothing reads the last survey, the loss is left for the caller to sum.
+        """
+        backend, ledger = self.backend, self.ledger
+
+        def score(marks: HostArray, counts: HostArray) -> HostArray:
+            for chunk in self.chunks(ledger.choose(marks, counts)):
+                backend.score(lattice, chunk.logits, chunk.rows)
+            return ledger.survey(lattice, loss) if weighed else np.zeros((0, 0, len(TALLY)))
+
+        if screened:
+            ledger.screen(lattice, self.joiner, self.layer)
+        tally = ledger.survey(lattice, loss) if screened else ledger.census(lattice)
+        if not screened and not tally.any():  # No round will run.
+            return ledger.survey(lattice, loss)
+        return screening.settle(
+            self.problem, tally, screening.PATH_DOUBT if loss is None else screening.LOSS_DOUBT, score
+        )
 
 
-def _loss(backend: Backend[Any, Any], problem: Problem, buffers: Buffers[Any]) -> None:
-    chunks = _Chunks(backend, buffers, problem.options)
-    lattice = backend.lattice(problem._replace(dtype=chunks.dtype), buffers.inputs)
-    for rows, _, _, logits in chunks.visit(backend.live_rows(lattice)):
-        backend.score(lattice, logits, rows)
-    backend.sum_paths(lattice, buffers.results if problem.options.save else {"loss": buffers.results["loss"]})
+def _loss_results(problem: Problem) -> Specs:
+    """The operator's released schema fixes the names. They hold the ledger, and the number of rows that matter."""
+    size = sections_of(problem)[1] if problem.options.save else 0
+    return {"loss": problem.loss, "records": Spec((size,), "uint8"), "factor": Spec((1,), "int64")}
+
+
+def _loss(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
+    save, screened, loss = problem.options.save, screening.suits_loss(problem), buffers.results["loss"]
+    forward = _Pass(backend, problem, buffers, buffers.results["records"] if save else None)
+    lattice = forward.ledger.lattice(buffers.inputs)
+    tally = forward.settle(lattice, loss, screened, weighed=save or screened)
+    if save:
+        buffers.on_host["factor"][0] = forward.ledger.choose(np.full(problem.batch, MATTERS), tally[..., TALLY.matters])
+    elif not screened:
+        backend.sum_paths(lattice, {"loss": loss})
 
 
 class _Backward(NamedTuple):
-    options: Options
+    forward: Problem
     specs: Specs
 
 
-def _gradient_results(problem: _Backward) -> Specs:
-    pairs = zip(MODEL, problem.options.wanted, strict=True)
-    return {name: problem.specs[name] if wanted else Spec((0,), "float32") for name, wanted in pairs}
+def _describe_backward(specs: Specs, options: Options) -> _Backward:
+    targets = Spec(specs["predictor_out"].shape[:2], "int64")  # The labels themselves are in the ledger.
+    return _Backward(_describe({**specs, "targets": targets}, options), specs)
 
 
-def _gradients(backend: Backend[Any, Any], problem: _Backward, buffers: Buffers[Any]) -> None:
-    device, (options, specs), records = backend.device, problem, buffers.inputs["records"]
-    stored.require_saved(specs["factor"].shape[0])
-    chunks, real, size = _Chunks(backend, buffers, options), specs["records"].dtype, specs["records"].shape[1]
-    threshold = negligible(real) if options.min_occupancy < 0 else options.min_occupancy
-    matters = ~(backend.occupancies(records) <= threshold)
-    if len(matters) and "upstream" in buffers.inputs:  # An utterance that is dropped must not spread its NaN.
-        matters = matters.reshape(specs["encoder_out"].shape[0], -1) & (buffers.inputs["upstream"] != 0).reshape(-1, 1)
-    # A matmul with ones sums a chunk's rows several times faster than a reduction. Its rows are all alike.
+def _gradient_results(described: _Backward) -> Specs:
+    pairs = zip(MODEL, described.forward.options.wanted, strict=True)
+    return {name: described.specs[name] if wanted else Spec((0,), "float32") for name, wanted in pairs}
+
+
+def _gradients(backend: Backend[Array, Lattice], problem: _Backward, buffers: Buffers[Array]) -> None:
+    device, specs, forward = backend.device, problem.specs, problem.forward
+    stored.require_saved(specs["records"].shape[0])
+    backward = _Pass(backend, forward, buffers, device.contiguous(buffers.inputs["records"]))
+    weight = backward.layer.weight
     shapes = {name: spec.shape for name, spec in specs.items()}
-    shapes |= {"weight": chunks.weight.shape, "bias": (_MATMUL_ALIGNMENT, len(chunks.weight))}
-    totals = {name: device.zeros(shapes[name], real) for name, want in zip(MODEL, options.wanted, strict=True) if want}
-    tokens, clamp = specs["weight"].shape[0] - options.duration_count, options.clamp or math.inf
-    for rows, cells, hidden, grad in chunks.visit(device.nonzero(matters)):
-        scaling = GradientProblem(device.spec(grad), real, size, tokens, clamp, threshold, overwrite=True)
-        backend.gradient(scaling, {**buffers.inputs, "logits": grad}, grad, rows)
+    shapes |= {"weight": weight.shape, "bias": (backend.summing_rows, weight.shape[0])}
+    wanted = [name for name, want in zip(MODEL, forward.options.wanted, strict=True) if want]
+    totals = _zeros(backend, {name: shapes[name] for name in wanted}, forward.real)
+    for chunk in backward.chunks(int(buffers.on_host["factor"][0])):
+        cells, hidden, grad = chunk.cells, chunk.hidden, chunk.logits
+        ones = backward.ledger.differentiate(grad, chunk.rows, buffers.inputs.get("upstream"))
         if "weight" in totals:
-            device.add_matmul(grad.T, hidden, totals["weight"])
-        if "bias" in totals:
-            device.add_matmul((device.zeros((len(grad), _MATMUL_ALIGNMENT), chunks.dtype) + 1).T, grad, totals["bias"])
+            device.add_matmul(grad.swapaxes(0, 1), hidden, totals["weight"])
+        if "bias" in totals:  # A matmul with ones sums the rows several times faster than a reduction.
+            device.add_matmul(ones.swapaxes(0, 1), grad, totals["bias"])
         if "encoder_out" in totals or "predictor_out" in totals:
-            device.matmul(grad, chunks.weight, hidden)
-            backend.unjoin(chunks.joiner, cells, hidden, totals.get("encoder_out"), totals.get("predictor_out"))
+            device.matmul(grad, weight, hidden)
+            backend.unjoin(backward.joiner, cells, hidden, totals.get("encoder_out"), totals.get("predictor_out"))
     for name, total in totals.items():
-        device.assign(buffers.results[name], (total[0] if name == "bias" else total)[: specs[name].shape[0]])
+        index = (0, slice(forward.classes)) if name == "bias" else slice(specs[name].shape[0])
+        device.assign(buffers.results[name], total[index])
+
+
+def _zeros(backend: Backend[Array, Lattice], shapes: dict[str, tuple[int, ...]], dtype: str) -> dict[str, Array]:
+    """Several arrays from one fill, each on a 256-byte boundary."""
+    spans, total = {}, 0
+    for name, shape in shapes.items():
+        spans[name] = slice(total, total + math.prod(shape))
+        total += -(-math.prod(shape) // 64) * 64
+    memory = backend.device.zeros((total,), dtype)
+    return {name: memory[spans[name]].reshape(shape) for name, shape in shapes.items()}
 
 
 GRADIENTS = Operation(
@@ -161,11 +207,11 @@ GRADIENTS = Operation(
     options=("wanted", *JOINER_OPTIONS, *LOSS_OPTIONS),
     outputs=MODEL,
     check=None,
-    describe=lambda specs, options: _Backward(options, specs),
+    describe=_describe_backward,
     results=_gradient_results,
     run=_gradients,
-    on_host=("seed",),
-    waits="always",
+    on_host=("seed", "factor"),
+    waits="always",  # It does not, but its launches depend on a count that the host holds.
 )
 LOSS = Operation(
     name="joint_loss",
@@ -174,9 +220,9 @@ LOSS = Operation(
     outputs=stored.LOSS.outputs,
     check=_check,
     describe=_describe,
-    results=stored.LOSS.results,
+    results=_loss_results,
     run=_loss,
     backward=GRADIENTS,
-    on_host=("seed",),
+    on_host=("seed", "factor"),
     waits="always",
 )

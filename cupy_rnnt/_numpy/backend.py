@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from cupy_rnnt._core.interfaces import Device, Joiner
+from cupy_rnnt._core.interfaces import Device, Joiner, Layer
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import OCCUPANCY, UTTERANCE, GradientProblem, tie_tolerance
 from cupy_rnnt._numpy import additive, pool, records
@@ -15,6 +15,7 @@ from cupy_rnnt._numpy import joiner as hidden_layer
 from cupy_rnnt._numpy.arcs import Trellis
 from cupy_rnnt._numpy.gradient import gradient
 from cupy_rnnt._numpy.lattice import Lattice
+from cupy_rnnt._numpy.ledger import NumpyLedger
 from cupy_rnnt._numpy.rows import Floats, Rows
 from cupy_rnnt._numpy.score import score
 from cupy_rnnt._numpy.sweep import backtrace, sweep
@@ -27,6 +28,7 @@ class NumpyBackend:
     """Implements ``Backend``."""
 
     chunk_bytes = 16 << 20
+    summing_rows = 1
     queues = False
 
     def __init__(self, device: Device[Floats], threads: int) -> None:
@@ -45,7 +47,8 @@ class NumpyBackend:
         places = lattice.live_rows() if rows is None else (np.arange(len(rows)), lattice.cells_of(rows))
         score(lattice, Rows(logits), *places, self.threads)
 
-    def sum_paths(self, lattice: Lattice, results: Mapping[str, Floats]) -> None:
+    def sum_paths(self, lattice: Lattice, results: Mapping[str, Floats], best: bool = False) -> Floats:
+        """Return log Z, or with ``best`` the best path's score."""
         problem = lattice.problem
         # Each result that has a row for each row of the logits, as [fields, rows] and as [fields, B, T, W].
         by_row = {"weights": results["weights"].T} if "weights" in results else {}
@@ -69,7 +72,7 @@ class NumpyBackend:
 
         log_z = np.empty(problem.batch)
         for group in _groups(problem):
-            log_z[group] = self._weigh(lattice, group, write if by_cell or "occupancy" in results else None)
+            log_z[group] = self._weigh(lattice, group, write if by_cell or "occupancy" in results else None, best)
         if lattice.bad.any():
             _spoil(lattice, results.get("occupancy"), by_cell)
         if scattered and by_row:
@@ -79,11 +82,14 @@ class NumpyBackend:
                     target[rows] = source.take(cells)
         if "loss" in results:
             _reduce(lattice, log_z, results)
+        return log_z
 
-    def _weigh(self, lattice: Lattice, group: slice, use: Callable[[records.Block, Floats], None] | None) -> Floats:
+    def _weigh(
+        self, lattice: Lattice, group: slice, use: Callable[[records.Block, Floats], None] | None, best: bool
+    ) -> Floats:
         """Return a group's log Z, and hand the weights of its emissions to ``use``, a block at a time."""
         trellis = Trellis(lattice, group, self.threads)
-        paths = sweep(trellis, lattice.real, with_beta=use is not None)
+        paths = sweep(trellis, None if best else lattice.real, with_beta=use is not None)
         log_z = trellis.at_end(paths[0])
         if use is not None:
 
@@ -103,15 +109,10 @@ class NumpyBackend:
             backtrace(trellis, alpha, tie_tolerance(lattice.problem.real), frames[group])
         frames[lattice.bad], scores[lattice.bad] = -1, np.nan
 
-    def gradient(
-        self, problem: GradientProblem, inputs: Mapping[str, Floats], out: Floats, rows: Floats | None = None
-    ) -> None:
-        fields = inputs["records"].reshape(inputs["records"].shape[::-1])
+    def gradient(self, problem: GradientProblem, inputs: Mapping[str, Floats], out: Floats) -> None:
         if out.size:
-            fields, scales = (
-                fields if rows is None else fields.take(rows, axis=1),
-                inputs["factor"] * inputs.get("upstream", 1),
-            )
+            fields = inputs["records"].reshape(inputs["records"].shape[::-1])
+            scales = inputs["factor"] * inputs.get("upstream", 1)
             gradient(problem, Rows(inputs["logits"]), fields, scales, Rows(out), self.threads)
 
     def additive_emissions(self, lattice: Lattice, sides: Joiner[Floats], emissions: Floats, targets: Floats) -> None:
@@ -125,11 +126,12 @@ class NumpyBackend:
         for result, grad in zip((d_encoder, d_predictor), grads, strict=True):
             self.device.assign(result, grad)
 
-    def occupancies(self, records: Floats) -> Floats:
-        return np.asarray(records.reshape(records.shape[::-1])[OCCUPANCY])
+    def layer(self, weight: Floats, bias: Floats | None, dtype: str) -> Layer[Floats]:
+        weight = self.device.contiguous(self.device.cast(weight, dtype))
+        return Layer(weight, None if bias is None else self.device.contiguous(self.device.cast(bias, dtype)))
 
-    def live_rows(self, lattice: Lattice) -> Floats:
-        return lattice.live_rows()[0]
+    def ledger(self, problem: Problem, memory: Floats) -> NumpyLedger:
+        return NumpyLedger(problem, memory, self.threads, self.sum_paths)
 
     def join(self, joiner: Joiner[Floats], cells: Floats, hidden: Floats) -> None:
         hidden_layer.join(joiner, cells, hidden, self.threads)

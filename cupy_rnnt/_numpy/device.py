@@ -44,9 +44,6 @@ class NumpyDevice:
 
     to_device = to_host
 
-    def nonzero(self, mask: HostArray) -> HostArray:
-        return np.flatnonzero(mask)
-
     def matmul(self, left: HostArray, right: HostArray, out: HostArray, bias: HostArray | None = None) -> None:
         np.dot(left, right, out=out)
         if bias is not None:

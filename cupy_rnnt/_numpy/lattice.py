@@ -84,11 +84,7 @@ class Lattice:
 
     def cells_of(self, rows: Indices) -> Indices:
         """The cells of live rows of a padded or banded layout."""
-        if self.starts is None:
-            return rows
-        frames, offsets = np.divmod(rows, self.problem.span)
-        cells: Indices = frames * self.problem.width + self.starts.reshape(-1)[frames] + offsets
-        return cells
+        return cells_of(self.problem, self.starts, rows)
 
     def bonus(self, group: slice, frames: int, emits_label: bool) -> Floats | None:
         """What sigma and the delay penalty add to an arc: one number, or [B, T, 1]."""
@@ -111,3 +107,11 @@ def columns_of(problem: Problem, labels: Indices) -> Indices:
         *range(problem.tokens, problem.classes),
     ]
     return columns
+
+
+def cells_of(problem: Problem, starts: Indices | None, rows: Indices) -> Indices:
+    if starts is None:
+        return rows
+    frames, offsets = np.divmod(rows, problem.span)
+    cells: Indices = frames * problem.width + starts.reshape(-1)[frames] + offsets
+    return cells

@@ -116,8 +116,8 @@ class GpuTensors:
     def to_device(self, array: HostArray) -> Tensor:
         return as_tensor(array.copy(), self.place)
 
-    def nonzero(self, mask: Tensor) -> Tensor:
-        return mask.reshape(-1).nonzero().reshape(-1)
+    def upload(self, target: Tensor, source: HostArray) -> None:
+        target.copy_(torch.from_numpy(source), non_blocking=True)  # CUDA takes pageable bytes at once.
 
     def matmul(self, left: Tensor, right: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
         _matmul(left, right, out, bias)

@@ -34,6 +34,14 @@ def _variants(name, dtypes, graphs=(None,), viterbi=False, activations=(None,)):
     return [Variant(name, d if stored else None, sum_type(d), g, viterbi, a) for d, g, a in choices]
 
 
+def _each_activation(name, graphs=(None,)):
+    """tanh in every type and graph, and each other activation in two types."""
+    types, variants = itertools.cycle(FLOAT_SIZES), _variants(name, FLOAT_SIZES, graphs, activations=["tanh"])
+    for activation in (other for other in ACTIVATIONS if other != "tanh"):
+        variants += _variants(name, [next(types), next(types)], graphs[:1], activations=[activation])
+    return variants
+
+
 VARIANTS = {
     "prepare": _variants("prepare", ["float32"], GRAPHS),
     "score": _variants("score", FLOAT_SIZES, GRAPHS),
@@ -43,9 +51,13 @@ VARIANTS = {
     "gradient": _variants("gradient", FLOAT_SIZES),
     # Of the topology, the additive joiner knows only the emissions.
     **{name: _variants(name, FLOAT_SIZES, BY_EMISSIONS) for name in KERNELS if name.startswith("additive")},
-    "mark": _variants("mark", ["float32"], TRANSDUCERS),
-    "join": _variants("join", FLOAT_SIZES, activations=ACTIVATIONS),
-    "unjoin": _variants("unjoin", FLOAT_SIZES, activations=ACTIVATIONS),
+    "layer": _variants("layer", FLOAT_SIZES),
+    "screen": _each_activation("screen", BY_EMISSIONS),
+    "survey": _variants("survey", SUMS, BY_EMISSIONS),
+    "list_rows": _variants("list_rows", ["float32"], BY_EMISSIONS),
+    "rescore": _variants("rescore", FLOAT_SIZES, BY_EMISSIONS),
+    "join": _each_activation("join"),
+    "unjoin": _each_activation("unjoin"),
 }
 # The fewest 16-byte loads and stores. Up to two of score's loads fetch an utterance's lengths, not logits.
 VECTOR_ACCESSES = {"score": (3, 0), "gradient": (2, 2), "join": (2, 1)}

@@ -57,6 +57,9 @@ class GuardedArrays(NumpyDevice):
     def to_device(self, array):
         return array if array.flags.aligned else array.copy()
 
+    def upload(self, target, source):
+        target[...] = source
+
     def stream(self):
         return 0
 
@@ -105,6 +108,9 @@ class EmulatedDriver:
 
     def post(self, stream):
         self.posted = True
+
+    def arrived(self):
+        assert self.posted
 
     def is_raised(self):
         assert self.posted

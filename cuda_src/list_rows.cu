@@ -1,0 +1,28 @@
+// Lists, in order, the rows that have their tile's chosen mark, and their cells. `cells` may be `rows` without a band.
+// Unless it lists those that matter, for backward, it counts them as scored. Launch as survey.cu.
+
+struct Choice { long long mark, start; };
+
+extern "C" __global__ void __launch_bounds__(BLOCK)
+list_rows(Batch batch, unsigned char* marks, const Choice* choices, long long* rows, long long* cells, int tiles) {
+    __shared__ int per_warp[BLOCK / 32];
+    const Choice choice = choices[blockIdx.x];
+    if (!choice.mark) return;
+    const long long per_utterance = (long long)batch.max_frames * batch.span;
+    const long long first = (long long)(blockIdx.x % tiles) * TILE;
+    long long start = choice.start;
+    for (int base = 0; base < TILE; base += BLOCK) {
+        const long long i = first + base + threadIdx.x, row = blockIdx.x / tiles * per_utterance + i;
+        const bool chosen = i < per_utterance && (marks[row] & choice.mark);
+        const Rank rank = block_rank(chosen, per_warp);
+        if (chosen) {
+            rows[start + rank.before] = row;
+            if (choice.mark != MATTERS) marks[row] = 0;
+            if (batch.band_starts) {
+                const Cell cell = locate(batch, row);
+                cells[start + rank.before] = ((long long)cell.b * batch.max_frames + cell.t) * batch.width + cell.u;
+            }
+        }
+        start += rank.total;
+    }
+}
