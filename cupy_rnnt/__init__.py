@@ -5,6 +5,7 @@ The differentiable PyTorch forms are in :mod:`cupy_rnnt.torch`, and other librar
 """
 
 from cupy_rnnt._arrays.functions import (
+    ctc_align,
     ctc_loss,
     ctc_loss_and_grad,
     rnnt_align,
@@ -16,6 +17,7 @@ from cupy_rnnt._arrays.joiners import (
     additive_rnnt_loss,
     additive_rnnt_loss_and_grad,
     choose_band_starts,
+    joint_rnnt_align,
     joint_rnnt_loss,
     joint_rnnt_loss_and_grad,
 )
@@ -32,8 +34,10 @@ __all__ = [
     "additive_rnnt_loss",
     "additive_rnnt_loss_and_grad",
     "choose_band_starts",
+    "ctc_align",
     "ctc_loss",
     "ctc_loss_and_grad",
+    "joint_rnnt_align",
     "joint_rnnt_loss",
     "joint_rnnt_loss_and_grad",
     "plot_alignment",

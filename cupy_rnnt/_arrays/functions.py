@@ -158,6 +158,23 @@ def rnnt_align(
     return Alignment(**calls.results_of(stored.ALIGN, locals()))
 
 
+def ctc_align(
+    logits: AnyArray,
+    targets: AnyArray,
+    logit_lengths: AnyArray,
+    target_lengths: AnyArray,
+    *,
+    blank: int,
+    from_log_probs: bool = False,
+    check: bool = True,
+) -> Alignment:
+    """Return each utterance's best CTC path: where each label's run starts, and how many frames it lasts.
+
+    The arguments are those of :func:`ctc_loss`.
+    """
+    return Alignment(**calls.results_of(stored.ALIGN, locals(), topology="ctc"))
+
+
 def rnnt_occupancy(
     logits: AnyArray,
     targets: AnyArray,

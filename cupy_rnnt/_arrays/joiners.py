@@ -6,7 +6,7 @@ from cupy_rnnt._arrays import calls
 from cupy_rnnt._core.interfaces import AnyArray
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._core.scalars import positive_integer
-from cupy_rnnt._losses import band, fused
+from cupy_rnnt._losses import Alignment, band, fused
 
 
 def joint_rnnt_loss(
@@ -56,7 +56,7 @@ def joint_rnnt_loss(
         Compute only the label positions ``band_starts[b, t] + range(band_width)``.
     min_occupancy : float, optional
         The gradient leaves out cells whose occupancy is at most this; 0 leaves out none. The default is
-        1e-8, and 0 for float64.
+        1e-8, and 0 for float64. Anything less also makes forward score every cell.
     chunk_bytes : int, optional
         The most memory for one chunk's hidden layer and logits. The default suits the device.
     """
@@ -97,6 +97,32 @@ def joint_rnnt_loss_and_grad(
     """
     loss, grads = calls.joint_loss_and_grads(locals())
     return loss, (grads["encoder_out"], grads["predictor_out"], grads["weight"], grads.get("bias"))
+
+
+def joint_rnnt_align(
+    encoder_out: AnyArray,
+    predictor_out: AnyArray,
+    weight: AnyArray,
+    bias: AnyArray | None,
+    targets: AnyArray,
+    logit_lengths: AnyArray,
+    target_lengths: AnyArray,
+    *,
+    blank: int,
+    activation: str,
+    from_log_probs: bool = False,
+    check: bool = True,
+    topology: Topology = "regular",
+    delay_penalty: float = 0.0,
+    band_starts: AnyArray | None = None,
+    band_width: int | None = None,
+    chunk_bytes: int | None = None,
+) -> Alignment:
+    """Return :func:`rnnt_align` of the joiner's output, without ever holding that output whole.
+
+    The arguments are those of :func:`joint_rnnt_loss`.
+    """
+    return Alignment(**calls.results_of(fused.ALIGN, locals()))
 
 
 def additive_rnnt_loss(

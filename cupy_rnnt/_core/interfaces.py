@@ -160,7 +160,7 @@ class Backend(Protocol[Array, Lattice]):
         """Write those that are given of: loss, records and factor, weights [rows, emissions], occupancy."""
 
     def best_paths(self, lattice: Lattice, results: Mapping[str, Array]) -> None:
-        """Write frames and scores."""
+        """Write frames, scores and, if it is given, durations."""
 
     def gradient(self, problem: GradientProblem, inputs: Mapping[str, Array], out: Array) -> None:
         """The inputs are logits, records, factor and any upstream. On a GPU, ``out`` is contiguous."""

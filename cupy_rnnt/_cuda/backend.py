@@ -136,7 +136,9 @@ class CudaBackend(Generic[Array]):
     def best_paths(self, lattice: Lattice[Array], results: Mapping[str, Array]) -> None:
         problem = lattice.problem
         self._sweep(lattice, 1, best=True)
-        arguments: dict[str, Any] = {name: self.device.address(array) for name, array in results.items()}
+        arguments: dict[str, Any] = {
+            name: self._address(results.get(name)) for name in ("frames", "durations", "scores")
+        }
         arguments |= {"columns": problem.target_columns, "tolerance": tie_tolerance(problem.real)}
         self.launch("backtrace", lattice.plan, lattice.stream, (problem.batch,), 32, batch=lattice.batch, **arguments)
 

@@ -60,7 +60,7 @@ KERNELS = {
     "prepare": _on_lattice("", given=Transcripts, columns=INT, flag=POINTER),
     "score": _on_lattice("stored real", "softmax.cuh", **_ROWS),
     "sweep": _on_lattice("real viterbi", ring_levels=INT),
-    "backtrace": _on_lattice("real", frames=POINTER, columns=INT, scores=POINTER, tolerance=DOUBLE),
+    "backtrace": _on_lattice("real", frames=POINTER, durations=POINTER, columns=INT, scores=POINTER, tolerance=DOUBLE),
     "finish": _on_lattice(
         "real", "record.cuh", reduction=INT, zero_infinity=INT, **_pointers("loss factor records occupancies weights")
     ),

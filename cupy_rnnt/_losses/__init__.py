@@ -14,10 +14,15 @@ class Alignment:
     Attributes
     ----------
     frames : [B, U] int64 array
-        The frame at which each label is emitted; -1 in padding and for an utterance with no path.
+        The frame at which each label is emitted, or for CTC where its run starts; -1 in padding and for an
+        utterance with no path.
     scores : [B] array
         The path's log-probability; -inf with no path.
+    durations : [B, U] int64 array
+        The frames that each label's arc consumes, or for CTC the length of its run; -1 where ``frames`` is. It is None
+        in an alignment that was made or pickled without it.
     """
 
     frames: AnyArray
     scores: AnyArray
+    durations: AnyArray | None = None

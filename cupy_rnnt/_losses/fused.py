@@ -152,6 +152,13 @@ def _loss(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[A
         backend.sum_paths(lattice, {"loss": loss})
 
 
+def _align(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
+    forward, screened = _Pass(backend, problem, buffers, None), screening.can_pay(problem)
+    lattice = forward.ledger.lattice(buffers.inputs)
+    forward.settle(lattice, None, screened, weighed=screened)
+    backend.best_paths(lattice, buffers.results)
+
+
 class _Backward(NamedTuple):
     forward: Problem
     specs: Specs
@@ -224,5 +231,16 @@ LOSS = Operation(
     run=_loss,
     backward=GRADIENTS,
     on_host=("seed", "factor"),
+    waits="always",
+)
+ALIGN = Operation(
+    name="joint_alignment",
+    inputs=(*MODEL, *TRANSCRIPTS),
+    options=(*JOINER_OPTIONS, *LOSS_OPTIONS),
+    outputs=stored.ALIGN.outputs,
+    check=_check,
+    describe=_describe,
+    results=stored.ALIGN.results,
+    run=_align,
     waits="always",
 )

@@ -38,9 +38,14 @@ def _occupancy_results(problem: Problem) -> Specs:
     return {"occupancy": Spec((problem.batch, problem.max_frames, problem.width), problem.real)}
 
 
-def alignment_results(problem: Problem) -> Specs:
+def _path_results(problem: Problem) -> Specs:
     frames = Spec((problem.batch, problem.target_columns), "int64")
     return {"frames": frames, "scores": Spec((problem.batch,), problem.real)}
+
+
+def _alignment_results(problem: Problem) -> Specs:
+    results = _path_results(problem)
+    return {**results, "durations": results["frames"]}
 
 
 def _sum_paths(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
@@ -103,12 +108,14 @@ OCCUPANCY = Operation(
 )
 ALIGN = replace(
     OCCUPANCY,
-    name="align",
-    outputs=("frames", "scores"),
-    results=alignment_results,
+    name="alignment",
+    outputs=("frames", "scores", "durations"),
+    results=_alignment_results,
     run=_best_paths,
     returns_lattice=False,
 )
+# Only programs that users have saved call this one.
+ALIGN_WITHOUT_DURATIONS = replace(ALIGN, name="align", outputs=("frames", "scores"), results=_path_results)
 LOSS = replace(
     ALIGN,
     name="loss",

@@ -55,6 +55,16 @@ class Trellis:
     def at_end(self, alpha: Floats) -> Floats:
         return alpha[np.arange(self.batch), self.frame_counts, self.ends]
 
+    def emitted_labels(self, lattice: Lattice) -> Indices:
+        """Return [arcs, B, W]: the position of the label that each arc emits from each node, or -1."""
+        labels = np.full((len(self.arcs), self.batch, self.width), -1)
+        for emitted, scored in zip(labels, self.arcs, strict=True):
+            if self.graph.ctc:
+                emitted += ctc_emissions(lattice.columns[: self.width // 2 + 1, self.group, 0], scored.arc.du)
+            elif scored.arc.du:
+                emitted[...] = np.arange(self.width)
+        return labels
+
     def _fill(self, lattice: Lattice, scored: ScoredArc) -> None:
         arc = scored.arc
         frames, width = self.max_frames + 1 - max(arc.dt, 1), self.width - arc.du

@@ -101,13 +101,15 @@ class NumpyBackend:
 
     def best_paths(self, lattice: Lattice, results: Mapping[str, Floats]) -> None:
         frames, scores = results["frames"], results["scores"]
-        frames[...] = -1
+        durations = results["durations"] if "durations" in results else np.empty_like(frames)
+        frames[...] = durations[...] = -1
         for group in _groups(lattice.problem):
             trellis = Trellis(lattice, group, self.threads)
             (alpha,) = sweep(trellis, None, with_beta=False)
             scores[group] = trellis.at_end(alpha)
-            backtrace(trellis, alpha, tie_tolerance(lattice.problem.real), frames[group])
-        frames[lattice.bad], scores[lattice.bad] = -1, np.nan
+            tolerance, labels = tie_tolerance(lattice.problem.real), trellis.emitted_labels(lattice)
+            backtrace(trellis, alpha, tolerance, labels, frames[group], durations[group])
+        frames[lattice.bad], durations[lattice.bad], scores[lattice.bad] = -1, -1, np.nan
 
     def gradient(self, problem: GradientProblem, inputs: Mapping[str, Floats], out: Floats) -> None:
         if out.size:

@@ -162,8 +162,13 @@ def _combiner(terms: Floats, real: np.dtype[np.generic] | None, narrow: bool) ->
     return combine
 
 
-def backtrace(trellis: Trellis, alpha: Floats, tolerance: float, frames: Indices) -> None:
-    """Write the frame of each label on the best path, walking back from the end by the first arc that ties."""
+def backtrace(
+    trellis: Trellis, alpha: Floats, tolerance: float, labels: Indices, frames: Indices, durations: Indices
+) -> None:
+    """Write each label's first frame and duration on the best path, walking back by the first arc that ties.
+
+    ``labels`` [arcs, B, W] says which label an arc from each node emits, or -1.
+    """
     b = np.flatnonzero((trellis.at_end(alpha) > -np.inf) & (trellis.ends > 0))
     t, u = trellis.frame_counts[b], trellis.ends[b]
     steps = np.array([(scored.arc.dt, scored.arc.du) for scored in trellis.arcs], np.intp).reshape(-1, 2, 1)
@@ -174,7 +179,10 @@ def backtrace(trellis: Trellis, alpha: Floats, tolerance: float, frames: Indices
         paths = alpha[b, from_t, from_u]
         paths += [scored.scores[b, from_t[k], from_u[k]] for k, scored in enumerate(trellis.arcs)]
         choice = (exists & (paths >= alpha[b, t, u] - tolerance)).argmax(axis=0)
-        t, u, emits = t - dt[choice, 0], u - du[choice, 0], du[choice, 0] > 0
-        frames[b[emits], u[emits]] = t[emits]
+        t, u = t - dt[choice, 0], u - du[choice, 0]
+        label = labels[choice, b, u]
+        emits = label >= 0
+        place = b[emits], label[emits]
+        frames[place], durations[place] = t[emits], durations[place].clip(0) + dt[choice[emits], 0]
         going = (u > 0) & (t >= 0)
         b, t, u = b[going], t[going], u[going]

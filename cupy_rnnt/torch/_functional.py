@@ -101,6 +101,9 @@ def joint_rnnt_loss(
 
     The default ``seed`` is drawn from PyTorch's CPU generator, so ``torch.manual_seed`` and activation
     checkpointing reproduce the mask. On a GPU, autocast chooses the type of the matmuls.
+
+    A layer's ``.weight`` and ``.bias`` leave out its LoRA adapter and its hooks, which then never train. For anything
+    but a plain ``nn.Linear``, give the layer itself to :class:`JointRNNTLoss`.
     """
     options = parse_options(
         blank=blank,
@@ -118,9 +121,8 @@ def joint_rnnt_loss(
         min_occupancy=min_occupancy,
         chunk_bytes=chunk_bytes,
     )
-    floats = {"encoder_out": encoder_out, "predictor_out": predictor_out, "weight": weight}
     given = tensors(
-        targets, logit_lengths, target_lengths, band_starts, **floats, **({} if bias is None else {"bias": bias})
+        targets, logit_lengths, target_lengths, band_starts, **_model(encoder_out, predictor_out, weight, bias)
     )
     if seed is not None:
         given["seed"] = torch.full((), parse_seed(seed), dtype=torch.int64, device="cpu")
@@ -205,6 +207,58 @@ def rnnt_align(
     return Alignment(**_operators.align(_detached(given), options))
 
 
+def joint_rnnt_align(
+    encoder_out: Tensor,
+    predictor_out: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    *,
+    blank: int,
+    activation: str,
+    from_log_probs: bool = False,
+    check: bool = True,
+    topology: Topology = "regular",
+    delay_penalty: float = 0.0,
+    band_starts: Integers | None = None,
+    band_width: int | None = None,
+    chunk_bytes: int | None = None,
+) -> Alignment:
+    """:func:`cupy_rnnt.joint_rnnt_align` for tensors. The result carries no gradient."""
+    options = parse_options(
+        blank=blank,
+        activation=activation,
+        from_log_probs=from_log_probs,
+        check=check,
+        topology=topology,
+        delay_penalty=delay_penalty,
+        band_width=band_width,
+        chunk_bytes=chunk_bytes,
+    )
+    given = tensors(
+        targets, logit_lengths, target_lengths, band_starts, **_model(encoder_out, predictor_out, weight, bias)
+    )
+    return Alignment(**_operators.joint_align(_detached(given), _under_autocast(options, encoder_out)))
+
+
+def ctc_align(
+    logits: Tensor,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    *,
+    blank: int,
+    from_log_probs: bool = False,
+    check: bool = True,
+) -> Alignment:
+    """:func:`cupy_rnnt.ctc_align` for tensors. The result carries no gradient."""
+    options = changed(parse_options(blank=blank, from_log_probs=from_log_probs, check=check), topology="ctc")
+    given = tensors(targets, logit_lengths, target_lengths, logits=logits)
+    return Alignment(**_operators.align(_detached(given), options))
+
+
 def rnnt_occupancy(
     logits: Tensor,
     targets: Integers,
@@ -230,6 +284,11 @@ def with_emissions(given: dict[str, Tensor], options: Options) -> dict[str, Tens
     """The inputs with which the ordinary loss reads the additive joiner."""
     made = _operators.additive_emissions(given, options)
     return {**given, "logits": made["emissions"], "targets": made["emission_targets"]}
+
+
+def _model(encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
+    model = {"encoder_out": encoder_out, "predictor_out": predictor_out, "weight": weight}
+    return model if bias is None else {**model, "bias": bias}
 
 
 def _under_autocast(options: Options, first: Tensor) -> Options:

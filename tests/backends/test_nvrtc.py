@@ -23,7 +23,6 @@ nvrtc = pytest.importorskip("cupy.cuda").nvrtc
 ARCHITECTURES = [number for number in nvrtc.getSupportedArchs() if number >= 75]
 GRAPHS = {table: name for name, table in graph._FIXED.items()}
 GRAPHS |= {graph_of("tdt", (0, 1, 2, 3, 4)): "tdt", graph_of("multiblank", (2, 4, 8)): "multiblank"}
-TRANSDUCERS = [graph for graph in GRAPHS if not graph.ctc]
 BY_EMISSIONS = [graph for graph, name in GRAPHS.items() if name in ("regular", "tdt", "multiblank")]
 SUMS = ("float32", "float64")
 
@@ -45,8 +44,8 @@ def _each_activation(name, graphs=(None,)):
 VARIANTS = {
     "prepare": _variants("prepare", ["float32"], GRAPHS),
     "score": _variants("score", FLOAT_SIZES, GRAPHS),
-    "sweep": _variants("sweep", SUMS, GRAPHS) + _variants("sweep", SUMS, TRANSDUCERS, viterbi=True),
-    "backtrace": _variants("backtrace", SUMS, TRANSDUCERS),
+    "sweep": _variants("sweep", SUMS, GRAPHS) + _variants("sweep", SUMS, GRAPHS, viterbi=True),
+    "backtrace": _variants("backtrace", SUMS, GRAPHS),
     "finish": _variants("finish", SUMS, GRAPHS),
     "gradient": _variants("gradient", FLOAT_SIZES),
     # Of the topology, the additive joiner knows only the emissions.

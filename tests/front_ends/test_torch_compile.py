@@ -165,7 +165,10 @@ def every_call(inputs):
     losses.rnnt_occupancy(logits, *transcripts, blank=-1)
     losses.rnnt_occupancy(packed(inputs), *transcripts, blank=-1)
     losses.rnnt_occupancy(logits[:, :, :3], *transcripts, blank=-1, band_starts=starts)
+    losses.ctc_align(inputs[0], *transcripts, blank=-1)
+    losses.joint_rnnt_align(*inputs, blank=-1, activation="tanh")
     for check in (True, False):
+        _operators.align_without_durations(named(*transcripts, logits=logits.detach()), Options(blank=-1, check=check))
         _operators.posteriors(named(*transcripts, logits=logits), Options(blank=-1, check=check))
     losses.rnnt_loss(logits, *transcripts, blank=-1, check=False)
     losses.rnnt_align(logits, *transcripts, blank=-1, check=False)

@@ -32,6 +32,7 @@ def assert_aligned(backend, batch, **options):
     expected = by_enumeration(*batch, **options)
     alignment = backend.rnnt_align(*batch, **options)
     np.testing.assert_array_equal(alignment.frames, expected.frames, strict=True)
+    np.testing.assert_array_equal(alignment.durations, expected.durations, strict=True)
     assert_close(alignment.scores, expected.scores)
     occupancy = backend.rnnt_occupancy(*batch, **options)
     assert_close(occupancy, expected.occupancy)

@@ -52,6 +52,34 @@ def random_joint(frames=(5, 3, 4), labels=(2, 2, 0), *, size=6, classes=11, topo
     ).astype(dtype)
 
 
+def trained_joint(frames=(44, 37), labels=(30, 26), *, margin=9.0, topology="regular", **options):
+    """For tanh. Unit 0 says whether a label is due, and puts the blank ``margin`` nats below or above it."""
+    joint = random_joint(frames, labels, topology=topology, **options)
+    encoder, predictor, weight, bias = joint[:4]
+    blank = len(weight) - 1 - (len(topology.durations) if isinstance(topology, TDT) else 0)
+    due = np.arange(2, encoder.shape[1] + 2) * np.array(labels)[:, None] // np.maximum(frames, 1)[:, None]
+    encoder[..., 0], predictor[..., 0] = 4 * due, -4 * np.arange(predictor.shape[1]) - 2
+    weight[:, 0] = 0
+    joint.targets[joint.targets > 9] %= 10  # However many classes there are, only a few compete.
+    bias[10:blank] -= margin
+    weight[blank, 0] = -margin
+    if isinstance(topology, TDT):  # One frame at a time.
+        bias[blank + 1 :] -= [2 * margin * (duration != 1) for duration in topology.durations]
+    if isinstance(topology, MultiBlank):
+        bias[blank - len(topology.durations) : blank] -= 2 * margin
+    return joint
+
+
+def with_a_roadblock(joint, frames, positions, height=150):
+    """Class 0 leaves the transcripts, and takes all the probability of a rectangle of utterance 0's cells."""
+    encoder, predictor, weight, bias, targets = joint[:5]
+    targets[targets == 0] = 1
+    encoder[..., 1], predictor[..., 1], weight[:, 1] = -20, -10, 0
+    encoder[0, frames, 1], predictor[0, positions, 1] = 0, 10
+    weight[0, 1], bias[0] = height / 2, height / 2
+    return joint
+
+
 def padding(encoder, predictor, logit_lengths, target_lengths):
     """Which frames [B, T] and which label positions [B, U + 1] are not live."""
     return (

@@ -24,6 +24,7 @@ class Expected(NamedTuple):
     grad: np.ndarray  # Of the losses' sum, shaped like the logits.
     scores: np.ndarray  # [B], of the best paths.
     frames: np.ndarray  # [B, U], of the best paths.
+    durations: np.ndarray  # [B, U], of their labels' arcs.
     occupancy: np.ndarray  # [B, T, U + 1]
 
 
@@ -98,7 +99,7 @@ def _enumerate(cells, labels, blank, topology, from_log_probs, fastemit_lambda, 
 
     paths = list(_paths(log_probs, (0, 0), (frames, len(labels)), arcs_from))
     if not paths:
-        return Expected(np.inf, np.zeros(cells.shape), -np.inf, -1, 0)
+        return Expected(np.inf, np.zeros(cells.shape), -np.inf, -1, -1, 0)
     best_score, best_steps = min(paths, key=_preference)
     total = sum(np.exp(score - best_score) for score, _ in paths)
     counts, label_counts = np.zeros(cells.shape), np.zeros(cells.shape)
@@ -117,7 +118,8 @@ def _enumerate(cells, labels, blank, topology, from_log_probs, fastemit_lambda, 
     if clamp is not None:
         grad[..., :tokens] = grad[..., :tokens].clip(-clamp, clamp)
     emitted = [t for (t, u), arc in best_steps if arc.end[1] > u]
-    return Expected(-best_score - np.log(total), grad, best_score, emitted, counts[..., :tokens].sum(-1))
+    taken = [arc.end[0] - t for (t, u), arc in best_steps if arc.end[1] > u]
+    return Expected(-best_score - np.log(total), grad, best_score, emitted, taken, counts[..., :tokens].sum(-1))
 
 
 def _row_numbers(shape, logit_lengths, target_lengths, band_starts):
@@ -157,6 +159,7 @@ def by_enumeration(
         np.zeros(logits.shape),
         np.zeros(batch),
         np.full((batch, columns), -1),
+        np.full((batch, columns), -1),
         np.zeros((batch, most_frames, width)),
     )
     rows = np.concatenate([logits.reshape(-1, logits.shape[-1]), np.full((1, logits.shape[-1]), -np.inf)])
@@ -165,7 +168,7 @@ def by_enumeration(
         one = _enumerate(rows[numbers], labels, blank, topology, from_log_probs, fastemit_lambda, delay_penalty, clamp)
         result.losses[b], result.scores[b] = one.losses, one.scores
         result.grad.reshape(-1, logits.shape[-1])[numbers[numbers >= 0]] = one.grad[numbers >= 0]
-        result.frames[b, : len(labels)] = one.frames
+        result.frames[b, : len(labels)], result.durations[b, : len(labels)] = one.frames, one.durations
         result.occupancy[b, : len(numbers), : len(labels) + 1] = one.occupancy
     return result
 
