@@ -5,20 +5,38 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from tqdm import tqdm
 
 from benchmarks import chart, suites, tables
-from benchmarks.cases import MOST_UTTERANCES, Result, speech_lengths
+from benchmarks.cases import MOST_UTTERANCES, Case, Result, speech_lengths
+from benchmarks.recorded import ARRAYS, recorded_case
 from benchmarks.runner import Runner
+from cupy_rnnt._core.options import ACTIVATIONS
+
+
+def _recorded(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Case | None:
+    if options.joiner is None:
+        if "recorded" in options.suite or options.durations or options.without or options.classes:
+            parser.error("the suite recorded, --durations, --without and --classes need --joiner")
+        return None
+    if options.durations is None:
+        parser.error("--joiner needs --durations: 0 1 2 3 4 for Parakeet TDT, or no numbers for a regular model")
+    try:
+        return recorded_case(
+            options.joiner, options.activation, options.durations, options.blank, options.without, options.classes
+        )
+    except (OSError, EOFError, IndexError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        parser.error(f"cannot use the .npz {options.joiner}: {error}")
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--suite", nargs="+", choices=["all", *suites.SUITES], default=["all"], help="all omits large-joint and tune")
+    add("--suite", nargs="+", choices=["all", *suites.SUITES], help="all omits large-joint and tune")
     add("--tune", action="store_const", dest="suite", const=["tune"], help="sweep the kernels' launch parameters")
     add("--only", default="", metavar="SUBSTRING", help="keep the rows whose name and type hold this")
     add("--no-peers", action="store_true", help="measure cupy_rnnt alone")
@@ -29,7 +47,18 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--quick", action="store_true", help="tiny shapes, to try the benchmark itself")
     add("--output", type=Path, default=Path("runs/benchmark"), metavar="FOLDER", help="default: %(default)s")
     add("--chart-from", nargs="+", type=Path, metavar="JSON", help="only draw the chart, from earlier runs")
+    add = parser.add_argument_group("a real model's joiner, for the suite recorded").add_argument
+    add("--joiner", type=Path, metavar="NPZ", help=f"holds {', '.join(ARRAYS)}")
+    add(
+        "--durations", nargs="*", type=int, metavar="N", help="TDT's, whose outputs come last; none for a regular model"
+    )
+    add("--activation", choices=ACTIVATIONS, default="relu", help="default: %(default)s")
+    add("--blank", type=int, default=-1, help="default: the last class before any durations")
+    add("--without", nargs="+", default=[], metavar="NAME", help="leave out the rows whose `condition` is this")
+    add("--classes", type=int, metavar="V", help="cut the vocabulary to this size, and drop the durations")
     options = parser.parse_args(argv)
+    options.suite = options.suite or ["recorded" if options.joiner else "all"]
+    options.recorded = _recorded(parser, options)
     try:
         options.speech = speech_lengths(options.lengths)
         options.runs = [json.loads(path.read_text()) for path in options.chart_from or ()]
@@ -53,15 +82,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def _run(runner: Runner, options: argparse.Namespace) -> Result:
     """The files are rewritten as rows finish, so that an interrupted run keeps what it has."""
     if not runner.gpu and set(options.suite) & set(suites.GPU_ONLY):
-        raise SystemExit(f"The suites {' and '.join(suites.GPU_ONLY)} need a GPU.")
-    left_out = suites.OPT_IN + (() if runner.gpu else suites.GPU_ONLY)
-    names = [
-        name for name in suites.SUITES if name in options.suite or ("all" in options.suite and name not in left_out)
-    ]
+        raise SystemExit(f"The suite {' and '.join(suites.GPU_ONLY)} needs a GPU.")
+    usual = [name for name in suites.SUITES if name not in suites.OPT_IN]
+    names = [name for given in options.suite for name in (usual if given == "all" else [given])]
     runner.budget = options.budget or (0.01 if options.quick else 0.1 if names == ["tune"] else runner.budget)
     runner.timeout = options.timeout or runner.timeout
     peers = [] if options.no_peers else runner.importable(suites.PEERS)
-    plan = suites.Plan(runner.gpu, options.speech, peers, with_torch=not options.no_peers)
+    plan = suites.Plan(runner.gpu, options.speech, peers, not options.no_peers, options.recorded)
     chosen = {name: rows for name in names if (rows := suites.rows_of(name, plan, options.only, options.quick))}
     if not chosen:
         raise SystemExit(f"No row's name holds {options.only!r}.")
@@ -76,6 +103,8 @@ def _run(runner: Runner, options: argparse.Namespace) -> Result:
                 run["rows"].append(runner.run(name, row))
                 (options.output / "results.json").write_text(json.dumps(run, indent=1))
                 progress.update()
+            if name == "host":
+                runner.close()  # The profiler has slowed these workers. The next suite starts its own.
             text.append(tables.section(name, run["rows"][-len(rows) :]))
             (options.output / "results.md").write_text("\n".join(text))
             with progress.external_write_mode():
@@ -93,7 +122,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with contextlib.closing(Runner(options.device)) as runner:
         run = _run(runner, options)
     chart.draw([run], options.output / "chart.png")
-    return int(any("failure" in r and not r["peer"] for row in run["rows"] for r in row["results"].values()))
+    results = [result for row in run["rows"] for result in (row, *row["results"].values())]
+    return int(any("failure" in result and not result.get("peer") for result in results))
 
 
 if __name__ == "__main__":

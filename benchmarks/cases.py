@@ -34,6 +34,14 @@ def speech_lengths(table: Path | None) -> Lengths:
     )
 
 
+class Recording(NamedTuple):
+    """A part of a real joiner's file."""
+
+    path: Path
+    rows: tuple[int, ...]
+    outputs: tuple[int, ...]  # The rows of its weight: the labels, the blank, and then any durations.
+
+
 @dataclass(frozen=True)
 class Case:
     lengths: Lengths
@@ -42,6 +50,11 @@ class Case:
     kind: str = "padded"  # Or "packed", "ctc" or "joint".
     peaked: bool = False
     topology: str | TDT | MultiBlank = "regular"
+    # The rest describes a joiner.
+    hidden: int = 512
+    activation: str = "tanh"
+    dropout: float = 0.0
+    recording: Recording | None = None
 
     @property
     def blank(self) -> int:
@@ -69,6 +82,8 @@ class Case:
         return 4 if self.dtype == "float32" else 2
 
     def shrunk(self) -> Case:
+        if self.recording:
+            return self
         lengths = tuple((min(t // 16 + 2, 24), min(u // 16 + 1, 8)) for t, u in self.lengths[:2])
         return replace(self, lengths=lengths, tokens=min(self.tokens, 40))
 

@@ -5,25 +5,27 @@ from __future__ import annotations
 import collections
 import contextlib
 import importlib
+import inspect
 import os
 import pkgutil
 import platform
 import re
 import statistics
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 
 import cupy_rnnt.torch
-from benchmarks import agreement, meters, steps
+from benchmarks import agreement, host, meters, steps
 from benchmarks.cases import Case, Result, Task
 from benchmarks.inputs import make_inputs
 from cupy_rnnt._cuda import driver
+from cupy_rnnt.torch import _devices
 
 _NEGLIGIBLE = 1e-8  # Occupancy.
 
@@ -68,10 +70,35 @@ def version(module: str) -> Result:
 def occupied(case: Case, device: str) -> Result:
     """The share of the live cells whose occupancy is not negligible."""
     _, floats, integers = make_inputs(case, device)
-    with torch.no_grad():
-        logits = steps.joiner_logits(*floats) if case.kind == "joint" else floats[0]
-    occupancy = cupy_rnnt.torch.rnnt_occupancy(logits, *integers, blank=case.blank)
+    occupancy = cupy_rnnt.torch.rnnt_occupancy(*floats, *integers, blank=case.blank)
     return {"occupied": int((occupancy > _NEGLIGIBLE).sum()) / case.live_cells}
+
+
+def visited(case: Case, device: str) -> Result:
+    """The shares of the live cells whose logits the fused joiner makes: in forward, and in backward."""
+    step, counts = steps.fused(make_inputs(case, device)), collections.Counter()
+    backend = type(_devices.backend_for(step.leaves[0]))
+
+    def counting(method: str, share: str) -> Any:
+        real = getattr(backend, method)
+
+        def counted(*arguments: Any, **keywords: Any) -> Any:
+            counts[share] += len(inspect.signature(real).bind(*arguments, **keywords).arguments["rows"])
+            return real(*arguments, **keywords)
+
+        return mock.patch.object(backend, method, counted)
+
+    with counting("score", "scored"), counting("gradient", "occupied"):
+        step()
+    return {share: count / case.live_cells for share, count in counts.items()}
+
+
+def matmul(case: Case, budget: float) -> Result:
+    """The CPU's time to multiply every live cell by the weight in float32, from that of a few thousand."""
+    hidden, weight = torch.randn(min(case.live_cells, 4096), case.hidden), torch.randn(case.shape[-1], case.hidden)
+    logits = torch.empty(len(hidden), len(weight))
+    times = meters.timings(lambda: torch.mm(hidden, weight.T, out=logits), "cpu", budget)
+    return {"matmul_ms": statistics.median(times) * case.live_cells / len(hidden)}
 
 
 def _step(task: Task) -> Any:
@@ -118,19 +145,24 @@ def first_call(task: Task) -> Result:
     return {"figures": {"import CuPy, s": importing / 1e3, "compile and run, s": compiling / 1e3}}
 
 
+def host_ratios(task: Task) -> Result:
+    return host.against_an_empty_step(task.case, task.device)
+
+
+def stubbed_host_ratios(task: Task) -> Result:
+    with host.launches_stubbed():
+        return host.against_an_empty_step(task.case, "cpu")
+
+
 def host_times(task: Task) -> Result:
-    """How long each pass holds the calling thread, PyTorch's dispatcher and autograd engine included."""
-    step, forward, backward = _step(task), [], []
-    for _ in range(300):
-        meters.wait(task.device)
-        start = time.perf_counter()
-        losses = step.forward()
-        middle = time.perf_counter()
-        step.backward(losses)
-        backward.append(time.perf_counter() - middle)
-        forward.append(middle - start)
-    passes = {"forward, us": forward, "backward, us": backward}
-    return {"figures": {name: 1e6 * statistics.median(times) for name, times in passes.items()}}
+    return host.every_way(_step(task), task.device)
+
+
+def host_times_on_one_core(task: Task) -> Result:
+    step = _step(task)
+    step()  # Starts autograd's thread.
+    with host.on_one_core():
+        return host.every_way(step, task.device)
 
 
 def host_times_on_one_thread(task: Task) -> Result:
@@ -153,4 +185,4 @@ def kernel_times(task: Task) -> Result:
         kernel = event.name.removeprefix("void ").removeprefix("at::native::")[:32]
         times[f"{kernel}, us"] += event.time_range.elapsed_us() / repeats
     slowest = sorted(times.items(), key=lambda item: -item[1])
-    return {"figures": {"launches": len(events) / repeats, "all, us": sum(times.values()), **dict(slowest[:8])}}
+    return {"figures": {"launches": len(events) / repeats, "all, us": sum(times.values()), **dict(slowest[:12])}}

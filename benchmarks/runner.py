@@ -65,7 +65,12 @@ class Runner:
         record |= {"sizes": case.sizes, "logits_bytes": math.prod(case.shape) * case.itemsize, "results": results}
         if suite in ("loss", "variants"):
             record["floor_ms"] = self._floor_ms(case)
-        if suite in ("loss", "joint"):
-            found = self._workers[OURS].call("occupied", case, self.device, timeout=self.timeout * _OUR_PATIENCE)
-            record["occupied"] = found.get("occupied")
+        if case.kind == "joint" and suite != "host":
+            record |= {"hidden": case.hidden} | self._ask("visited", case, self.device)
+            record |= {} if self.gpu else self._ask("matmul", case, self.budget)
+        elif suite == "loss":
+            record |= self._ask("occupied", case, self.device)
         return record
+
+    def _ask(self, job: str, *arguments: object) -> Result:
+        return self._workers[OURS].call(job, *arguments, timeout=self.timeout * _OUR_PATIENCE)

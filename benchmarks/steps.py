@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import cupy_rnnt
 import cupy_rnnt.torch as ours
-from benchmarks.inputs import HIDDEN, Inputs
+from benchmarks.inputs import Inputs
 from cupy_rnnt._cuda import driver, tuning
 
 Outputs = tuple[Tensor, Sequence[Tensor]]  # Each utterance's loss, and the gradients of their sum.
@@ -117,12 +117,18 @@ def tuned(inputs: Inputs, **parameters: int) -> Step:
     return step
 
 
-def ctc(inputs: Inputs) -> Training:
-    return Training(inputs, lambda: ours.ctc_loss(*inputs.floats, *inputs.integers, **_options(inputs)))
+def ctc(inputs: Inputs, check: bool = True) -> Training:
+    options = _options(inputs, check=check)
+    return Training(inputs, lambda: ours.ctc_loss(*inputs.floats, *inputs.integers, **options))
+
+
+def _joiner_options(inputs: Inputs, **more: Any) -> dict[str, Any]:
+    case = inputs.case
+    return _options(inputs, activation=case.activation, dropout=case.dropout, topology=case.topology, **more)
 
 
 def fused(inputs: Inputs, check: bool = True) -> Training:
-    options = _options(inputs, activation="tanh", check=check)
+    options = _joiner_options(inputs, check=check)
 
     def forward() -> Tensor:
         with _autocast(inputs.floats[0]):
@@ -133,15 +139,16 @@ def fused(inputs: Inputs, check: bool = True) -> Training:
 
 def pruned(inputs: Inputs) -> Training:
     """The whole recipe: two projections and their additive loss, the choice of a band, and the fused loss in it."""
-    encoder, predictor = inputs.floats[:2]
-    heads = torch.nn.ModuleList(torch.nn.Linear(HIDDEN, inputs.case.tokens, device=encoder.device) for _ in range(2))
+    (encoder, predictor), case = inputs.floats[:2], inputs.case
+    heads = torch.nn.ModuleList(torch.nn.Linear(case.hidden, case.shape[-1], device=encoder.device) for _ in range(2))
+    lattice = {"blank": case.blank, "topology": case.topology}
 
     def forward() -> Tensor:
         with _autocast(encoder):
             sides = heads[0](encoder), heads[1](predictor)
-            simple = ours.additive_rnnt_loss(*sides, *inputs.integers, **_options(inputs))
-            starts = ours.choose_band_starts(*sides, *inputs.integers, blank=inputs.case.blank, band_width=BAND_WIDTH)
-            options = _options(inputs, activation="tanh", band_starts=starts, band_width=BAND_WIDTH)
+            simple = ours.additive_rnnt_loss(*sides, *inputs.integers, reduction="none", **lattice)
+            starts = ours.choose_band_starts(*sides, *inputs.integers, band_width=BAND_WIDTH, **lattice)
+            options = _joiner_options(inputs, band_starts=starts, band_width=BAND_WIDTH)
             return ours.joint_rnnt_loss(*inputs.floats, *inputs.integers, **options) + simple / 2
 
     return Training(inputs, forward, *heads.parameters())

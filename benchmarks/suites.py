@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,6 +22,8 @@ _LOSS = Entry(OURS, "benchmarks.steps:loss")
 _UNCHECKED = Entry("check=False", _LOSS.step, (("check", False),))
 _REPLAYED = Entry("CUDA graph", "benchmarks.steps:replayed")
 _FUSED = Entry("fused", "benchmarks.steps:fused")
+_PRUNED = Entry("pruned", "benchmarks.steps:pruned", exact=False)
+_TDT = TDT((0, 1, 2, 3, 4))
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Plan:
     lengths: Lengths
     peers: Sequence[Peer] = ()
     with_torch: bool = False  # Whether PyTorch's own CTC takes part.
+    recorded: Case | None = None  # A real model's joiner.
 
     @property
     def batch(self) -> int:
@@ -85,7 +90,7 @@ def variants(plan: Plan) -> Iterator[Row]:
     case = plan.speech(1025)
     yield Row("regular", case, [_LOSS])
     for name, variant in {
-        "TDT, 5 durations": replace(case, topology=TDT((0, 1, 2, 3, 4))),
+        "TDT, 5 durations": replace(case, topology=_TDT),
         "multi-blank, 3 big blanks": replace(case, topology=MultiBlank((2, 4, 8))),
         "modified": replace(case, topology="modified"),
         "constrained": replace(case, topology="constrained"),
@@ -95,13 +100,30 @@ def variants(plan: Plan) -> Iterator[Row]:
 
 
 def joint(plan: Plan) -> Iterator[Row]:
-    """A tanh joiner (H = 512) and the loss, forward and backward. The peer follows PyTorch's own joiner."""
-    entries = [_FUSED, Entry("pruned", "benchmarks.steps:pruned", exact=False)]
-    if any(peer.name == "torchaudio" for peer in plan.peers):
-        entries.append(Entry("torchaudio", "benchmarks.steps:torchaudio_joint", library="torchaudio"))
+    """A tanh joiner and the loss, forward and backward. The peer follows PyTorch's own joiner."""
+    peer = Entry("torchaudio", "benchmarks.steps:torchaudio_joint", library="torchaudio")
+    rivals = [peer] * any(peer.name == "torchaudio" for peer in plan.peers)
     for dtype in plan.dtypes:
-        for name in ("untrained", "peaked"):
-            yield Row(name, replace(plan.speech(), kind="joint", dtype=dtype, peaked=name == "peaked"), entries)
+        for hidden, tokens, topology in ((512, 500, "regular"), (640, 1025, "regular"), (640, 8193, _TDT)):
+            case = replace(plan.speech(tokens), kind="joint", dtype=dtype, hidden=hidden, topology=topology)
+            name, entries = f"V={tokens}" + " TDT" * (topology == _TDT), [_FUSED, _PRUNED, *rivals * (tokens == 500)]
+            if tokens == 500 or dtype == "bfloat16":
+                yield Row(f"untrained {name}", case, entries)
+            yield Row(f"trained-like {name}", replace(case, peaked=True), entries)
+    if plan.gpu:
+        # The published batch of NeMo's Flash RNN-T: 128 utterances with 2.3 million cells between them.
+        scale = math.sqrt(2.3e6 / 2 / plan.speech(batch=64).live_cells)
+        lengths = tuple((math.ceil(scale * t), round(scale * u)) for t, u in plan.lengths[:64]) * 2
+        case = Case(lengths, 1024, "float16", "joint", hidden=640, dropout=0.1)
+        yield Row("untrained Flash RNN-T batch", case, [_FUSED])
+        yield Row("trained-like Flash RNN-T batch", replace(case, peaked=True), [_FUSED, _PRUNED])
+
+
+def recorded(plan: Plan) -> Iterator[Row]:
+    """A real model's joiner and the loss, forward and backward."""
+    if plan.recorded and plan.recorded.recording:
+        for dtype in plan.dtypes:
+            yield Row(plan.recorded.recording.path.stem, replace(plan.recorded, dtype=dtype), [_FUSED, _PRUNED])
 
 
 def large_joint(plan: Plan) -> Iterator[Row]:
@@ -150,18 +172,25 @@ def _probes(plan: Plan) -> Iterator[Row]:
 
 
 def host(plan: Plan) -> Iterator[Row]:
-    """Time on the host, and device time per kernel and step, with check=False."""
+    """Time on the host, and on a GPU the device's time per kernel and step, with check=False."""
     small = _even(4, 20, 5, 28)
+    yield Row("new shapes, launches stubbed", small, [_LOSS._replace(job="stubbed_host_ratios")])
+    if not plan.gpu:
+        return
     yield Row("first call", small, [_UNCHECKED._replace(job="first_call")])
-    yield Row("host time", small, [_UNCHECKED._replace(job="host_times")])
-    yield Row("host time, no second thread", small, [_UNCHECKED._replace(job="host_times_on_one_thread")])
-    yield Row("host time of an empty loss", small, [Entry("empty", "benchmarks.steps:nothing", job="host_times")])
+    yield Row("new shapes", small, [_LOSS._replace(job="host_ratios")])
+    entries = [Entry("empty", "benchmarks.steps:nothing"), _UNCHECKED, _LOSS._replace(label="check=True")]
+    jobs = {"host time": "host_times", "host time, no second thread": "host_times_on_one_thread"}
+    if sys.platform == "linux":
+        jobs["host time, one core"] = "host_times_on_one_core"
+    for name, job in jobs.items():
+        yield Row(name, small, [entry._replace(job=job) for entry in entries + plan.rivals(small)])
     # The profiler comes last, because a process stays slower once it has run.
     for row in _probes(plan):
         yield replace(row, entries=[_UNCHECKED._replace(job="kernel_times")])
-    for dtype in plan.dtypes:
-        fused = _FUSED._replace(job="kernel_times", options=_UNCHECKED.options)
-        yield Row("fused joiner", replace(plan.speech(), kind="joint", dtype=dtype), [fused])
+    for row in joint(plan):
+        if row.case.dtype != "float32" or row.case.tokens == 500:
+            yield replace(row, entries=[_FUSED._replace(job="kernel_times", options=_UNCHECKED.options)])
 
 
 def tune(plan: Plan) -> Iterator[Row]:
@@ -177,10 +206,10 @@ def tune(plan: Plan) -> Iterator[Row]:
 
 SUITES: dict[str, Callable[[Plan], Iterator[Row]]] = {
     suite.__name__.replace("_", "-"): suite
-    for suite in (loss, variants, joint, ctc, memory, growth, large_joint, tune, host)
+    for suite in (loss, variants, joint, recorded, ctc, memory, growth, large_joint, tune, host)
 }
 OPT_IN = ("large-joint", "tune")
-GPU_ONLY = ("tune", "host")
+GPU_ONLY = ("tune",)
 
 
 def rows_of(suite: str, plan: Plan, only: str = "", quick: bool = False) -> list[Row]:

@@ -32,7 +32,8 @@ def heading(run: Result) -> str:
     return (
         f"## {title(run)}\n\n{versions}.\n\n"
         "Times are medians, with the interquartile range in brackets. Memory is the peak beyond the inputs. "
-        f'The floor is {floor}. "Occupied" is the share of live cells with an occupancy above 1e-8.\n'
+        f'The floor is {floor}. "Occupied" is the share of live cells with an occupancy above 1e-8, '
+        'and "scored" the share whose logits the fused joiner makes in its forward pass.\n'
     )
 
 
@@ -50,8 +51,16 @@ def section(suite: str, records: Sequence[Result]) -> str:
     notes = "".join(
         f"- {record['title']}: {label} {result['failure'].splitlines()[0][:200]}\n"
         for record in records
-        for label, result in record["results"].items()
+        for label, result in (*record["results"].items(), ("counting its cells", record))
         if "failure" in result
+    )
+    notes += "".join(
+        f"- {record['name']}: step / empty step = "
+        + "; ".join(f"{number(value)} with {name}" for name, value in result["over_empty"].items())
+        + "\n"
+        for record in records
+        for result in record["results"].values()
+        if "over_empty" in result
     )
     return f"### {suite}\n\n{SUITES[suite].__doc__}\n\n{table}" + (notes and f"\n{notes}")
 
@@ -72,8 +81,9 @@ def _comparison(records: Sequence[Result]) -> list[Line]:
     firsts, lines = {record["title"]: _first(record) for record in records}, []
     for record in records:
         line, results, ratios = _case(record), record["results"], {}
-        if record.get("occupied") is not None:
-            line["occupied"] = f"{record['occupied']:.0%}"
+        if "hidden" in record:
+            line["H"] = str(record["hidden"])
+        line |= {share: f"{record[share]:.1%}" for share in ("scored", "occupied") if share in record}
         if "floor_ms" in record:
             line["floor ms"] = number(record["floor_ms"])
         for label, result in results.items():
@@ -86,6 +96,7 @@ def _comparison(records: Sequence[Result]) -> list[Line]:
         peers = {label: result for label, result in results.items() if result["peer"]}
         for label, result in ours.items():
             ratios[f"{label} / floor"] = ratio(result, {"ms": record.get("floor_ms")}, "ms")
+            ratios[f"{label} / matmul"] = ratio(result, {"ms": record.get("matmul_ms")}, "ms")
         for peer, theirs in peers.items():
             if record["suite"] != "joint":
                 ratios[f"speed-up over {peer}"] = ratio(theirs, _first(record), "ms")
@@ -117,7 +128,11 @@ def _figures(records: Sequence[Result]) -> list[Line]:
     def listed(result: Result) -> str:
         return _failure(result) or "; ".join(f"{name}: {number(value)}" for name, value in result["figures"].items())
 
-    return [_case(record) | {"figures": listed(_first(record))} for record in records]
+    return [
+        _case(record) | {"step": label, "figures": listed(result)}
+        for record in records
+        for label, result in record["results"].items()
+    ]
 
 
 def _tuning(records: Sequence[Result]) -> list[Line]:

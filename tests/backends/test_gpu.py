@@ -12,7 +12,10 @@ import torch
 
 import cupy_rnnt
 import cupy_rnnt.torch
+from cupy_rnnt._core import dlpack
 from cupy_rnnt._cuda import driver
+from cupy_rnnt.compat import torchaudio as compat_torchaudio
+from cupy_rnnt.torch import _devices
 from support.front_ends import has_gpu
 from support.reference import relative_error
 
@@ -138,8 +141,65 @@ def test_dlpack_waits_for_a_slow_producer_on_the_other_librarys_stream():
             torch.cuda._sleep(DELAY_CYCLES)
             tensors["logits"].copy_(true_logits)
             results = array_step(tensors, check=False)
-        torch.cuda.synchronize()
         assert_right(results, batch)
+
+
+def test_a_lender_may_read_and_reuse_its_memory_as_soon_as_the_call_returns(cupy):
+    """PyTorch's stream here is idle, and knows nothing of the busy one on which the kernels are queued."""
+    stream, spin = cupy.cuda.Stream(non_blocking=True), cupy.RawKernel(SPIN, "spin")
+    for seed in (0, 1):
+        batch = make_batch(seed=seed)
+        tensors = to_torch(batch)
+        out = torch.zeros_like(tensors["logits"])
+        with stream:
+            spin((1,), (1,), (np.int64(DELAY_CYCLES),))
+            loss, _ = array_step(tensors, out=out, check=False)
+        grad = out.clone()
+        tensors["logits"].fill_(torch.nan)
+        assert_right((loss, grad), batch)
+
+
+class Lender:
+    """Another library's view of a CuPy array. Like TensorFlow it may refuse streams, and like JAX forbid writing."""
+
+    def __init__(self, array, takes_streams=True, writable=True):
+        self.array, self.takes_streams, self.writable = array, takes_streams, writable
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, *, stream=None, **options):
+        if stream is not None and not self.takes_streams:
+            raise RuntimeError("no export with a stream")
+        capsule = self.array.__dlpack__(stream=stream, **options)
+        if not self.writable:
+            if not options.get("max_version"):
+                raise BufferError("this version of DLPack cannot mark an array as read-only")
+            dlpack._word_at(dlpack._capsule_pointer(capsule, b"dltensor_versioned") + 24).value |= 1
+        return capsule
+
+
+def test_a_lender_that_refuses_streams_is_asked_again():
+    batch = make_batch()
+    lent = {name: Lender(array, takes_streams=False) for name, array in to_cupy(batch).items()}
+    assert_right(array_step(lent), batch)
+
+
+def test_a_read_only_out_is_refused(cupy):
+    arrays = to_cupy(make_batch())
+    out = cupy.zeros_like(arrays["logits"])
+    with pytest.raises(ValueError, match="out is read-only"):
+        array_step(arrays, out=Lender(out, writable=False))
+    assert not out.get().any()
+
+
+def test_an_out_that_overlaps_borrowed_logits_is_refused():
+    batch = make_batch()
+    tensors = to_torch(batch)
+    shape, size = batch["logits"].shape, batch["logits"].size
+    memory = tensors["logits"].flatten().repeat(2)
+    tensors["logits"], after, across = (memory[start : start + size].view(shape) for start in (0, size, 5))
+    with pytest.raises(ValueError, match="out overlaps logits"):
+        array_step(tensors, out=across)
+    assert_right((array_step(tensors, out=after)[0], after), batch)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
@@ -209,6 +269,53 @@ def test_a_torch_graph_replays_on_new_logits_and_transcripts(kind):
         assert all(map(torch.equal, results, torch_step(tensors)))
 
 
+def test_a_capture_with_the_check_says_to_turn_it_off():
+    batch = make_batch()
+    tensors = to_torch(batch)
+    torch_step(tensors)
+    with pytest.raises(RuntimeError, match="check=False"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch_step(tensors | {"logits": tensors["logits"] + 1})
+    assert_right(torch_step(tensors), batch)
+
+
+def _fused(logits, *transcripts):
+    weight = torch.eye(logits.shape[-1], dtype=logits.dtype, device=logits.device)
+    sides = logits[:, :, 0], logits[:, 0]
+    return cupy_rnnt.torch.joint_rnnt_loss(*sides, weight, None, *transcripts, blank=0, activation="tanh")
+
+
+COMPILED = {
+    "unchecked": functools.partial(cupy_rnnt.torch.rnnt_loss, blank=0, check=False),
+    "checked": functools.partial(cupy_rnnt.torch.rnnt_loss, blank=0),
+    "drop-in": lambda logits, *rest: compat_torchaudio.rnnt_loss(logits, *(part.int() for part in rest), blank=0),
+    "fused": _fused,
+}
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_reduce_overhead_captures_what_does_not_wait_and_runs_the_rest(monkeypatch, name):
+    def model(logits, *transcripts):
+        return 3 * COMPILED[name](2 * logits, *transcripts)
+
+    def step(function, logits, *transcripts):
+        loss = function(logits.requires_grad_(), *transcripts)
+        return to_host(loss), to_host(torch.autograd.grad(loss, logits)[0])
+
+    launches, launch = [], driver.CupyDriver.launch
+    monkeypatch.setattr(driver.CupyDriver, "launch", lambda *given: launches.append(None) or launch(*given))
+    torch.compiler.reset()
+    compiled = torch.compile(model, mode="reduce-overhead")
+    for seed in range(5):  # It warms up, records, and then replays.
+        logits, *transcripts = to_torch(make_batch(seed=seed), "cpu").values()
+        launches.clear()
+        torch.compiler.cudagraph_mark_step_begin()
+        found = step(compiled, *(tensor.cuda() for tensor in (logits, *transcripts)))
+        for ours, true in zip(found, step(model, logits.double(), *transcripts), strict=True):
+            assert relative_error(ours, true) < 2e-5
+    assert bool(launches) == (name != "unchecked"), "only a replay launches nothing from Python"
+    torch.compiler.reset()
+
+
 def test_the_additive_loss_replays_in_a_graph_captured_under_autocast():
     def step(batch):
         logits, *transcripts = batch.values()
@@ -248,6 +355,21 @@ def test_a_cupy_graph_replays_on_new_logits_and_transcripts(cupy, kind):
             graph.launch(stream)
             stream.synchronize()
             assert_right(results, batch)
+
+
+def test_the_additive_loss_cannot_be_captured_with_cupy_arrays(cupy):
+    """As docs/behaviour.md says. CuPy refuses cuBLAS during a capture."""
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        logits, *transcripts = to_cupy(make_batch()).values()
+        sides = logits[:, :, 0].copy(), logits[:, 0].copy()
+        cupy_rnnt.additive_rnnt_loss(*sides, *transcripts, blank=0, check=False)
+        stream.synchronize()
+        stream.begin_capture()
+        try:
+            with pytest.raises(NotImplementedError, match="capture"):
+                cupy_rnnt.additive_rnnt_loss(*sides, *transcripts, blank=0, check=False)
+        finally:
+            stream.end_capture()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
@@ -378,6 +500,24 @@ def test_the_fused_joiner_under_autocast_matches_the_unfused_model(dtype, classe
     for ours, theirs, true in zip(found[1:], usual[1:], exact[1:], strict=True):
         assert relative_error(ours, true) < 2 * relative_error(theirs, true) + ROUNDING[dtype]
     assert not torch.equal(found[0], step(fused, model, autocast=False)[0]), "autocast was ignored"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_fused_backward_widens_where_cublas_cannot_sum_halves_in_float32(monkeypatch, request, dtype):
+    _, *transcripts = to_torch(make_batch()).values()
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    model = [part.to(dtype) for part in (draw(3, 24, 64), draw(3, 8, 64), draw(29, 64) / 8, draw(29))]
+
+    def gradients(dtype):
+        leaves = [tensor.to("cuda", dtype).requires_grad_() for tensor in model]
+        loss = cupy_rnnt.torch.joint_rnnt_loss(*leaves, *transcripts, blank=0, activation="tanh")
+        return map(to_host, torch.autograd.grad(loss, leaves))
+
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    monkeypatch.setattr(_devices, "_capability", lambda _: (7, 5))
+    for found, true in zip(gradients(dtype), gradients(torch.float64), strict=True):
+        assert relative_error(found, true) < 8 * ROUNDING[dtype]
 
 
 def test_the_self_check_passes_on_every_gpu():

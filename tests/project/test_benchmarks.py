@@ -77,7 +77,7 @@ def test_the_run_outlives_a_peer_that_crashes_raises_or_hangs(runner, monkeypatc
     [
         ("loss", "peaked"),
         ("variants", ""),
-        ("joint", "peaked"),
+        ("joint", "trained-like"),
         ("ctc", ""),
         ("memory", ""),
         ("growth", "U >> T"),
@@ -85,6 +85,7 @@ def test_the_run_outlives_a_peer_that_crashes_raises_or_hangs(runner, monkeypatc
         ("tune", "characters"),
         ("host", "host time"),
         ("host", "characters"),
+        ("host", "trained-like V=500, bfloat16"),
     ],
 )
 def test_the_rows_planned_for_a_gpu_run_on_any_device(runner, suite, only):
