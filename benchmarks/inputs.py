@@ -16,7 +16,7 @@ _BLANKS = 4  # The last classes are never labels: the blank, and room for big bl
 _MARGIN = 4.0  # Nats by which a peaked model prefers the right arc. About a tenth of the cells then matter.
 # The same for a joiner's tokens and durations. With these, the fused loss scores no fewer cells than it does for
 # Parakeet TDT 0.6B v3: 11%, and 6% with durations.
-_JOINER_MARGIN, _TDT_MARGIN, _DURATION_MARGIN = 4.0, 6.0, 6.0
+_JOINER_MARGIN, _TDT_MARGIN, _DURATION_MARGIN = 4.0, 6.5, 6.5
 _COPIES = 8  # Of each hidden unit that steers a joiner, so that dropout leaves some.
 
 

@@ -39,7 +39,11 @@ TESTS = (
     "tests/drop_ins",
 )
 # Each kernel on both sides of every size at which it changes course, less the repeats in other types and tunings.
-SANITIZED = ("tests/backends/test_kernels.py",)
+SANITIZED = (
+    "tests/backends/test_kernels.py",
+    "tests/losses/test_alignment.py::test_float_types",
+    "tests/losses/test_joint_dropout.py::test_every_type_and_width_uses_that_mask",
+)
 SANITIZED_CHOICE = (
     "not (float64 or (float16 and not bfloat16) or misalignment or tuner or same_bits or just_overflow_a_block)"
 )
@@ -104,6 +108,7 @@ def _pytest(name: str, options: argparse.Namespace, scratch: Path) -> Part:
     command += ["-k", " and ".join(f"({choice})" for choice in choices), *(SANITIZED if sanitizing else TESTS)]
     command += ["-n", str(workers), "--dist=worksteal"] * (workers > 1)
     environment = {"CUPY_RNNT_TEST_BACKENDS": ",".join(backends), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if sanitizing and not options.rehearse:
         # Libraries probe the driver with calls that fail, and the races inside cuBLAS are not ours to judge.
         tool = ["compute-sanitizer", f"--tool={name}", "--error-exitcode=1", "--report-api-errors=no"]

@@ -48,8 +48,9 @@ def as_tensor(array: Tensor | HostArray, device: torch.device = _CPU) -> Tensor:
 
 def _to_numpy(name: str, tensor: Tensor) -> HostArray:
     """By way of an alias, because ``numpy()`` would mark the caller's storage as never to be resized again."""
+    on_host = tensor.detach().cpu()  # A device's failure is not the fault of the tensor's type.
     try:
-        alias = from_dlpack(to_dlpack(tensor.detach().cpu().resolve_neg()))
+        alias = from_dlpack(to_dlpack(on_host.resolve_neg()))
         return alias.view(torch.int16).numpy().view(BFLOAT16) if alias.dtype == torch.bfloat16 else alias.numpy()
     except (TypeError, RuntimeError, BufferError) as error:
         raise TypeError(f"{name} is a {tensor.layout} tensor of {tensor.dtype}. Convert it: {error}") from None

@@ -165,6 +165,7 @@ class Lender:
     def __init__(self, array, takes_streams=True, writable=True):
         self.array, self.takes_streams, self.writable = array, takes_streams, writable
         self.__dlpack_device__ = array.__dlpack_device__
+        self.ndim = array.ndim
 
     def __dlpack__(self, *, stream=None, **options):
         if stream is not None and not self.takes_streams:

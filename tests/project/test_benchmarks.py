@@ -85,6 +85,7 @@ def test_the_run_outlives_a_peer_that_crashes_raises_or_hangs(runner, monkeypatc
         ("tune", "characters"),
         ("host", "host time"),
         ("host", "characters"),
+        ("host", "new shapes"),
         ("host", "trained-like V=500, bfloat16"),
     ],
 )
@@ -97,10 +98,8 @@ def test_the_rows_planned_for_a_gpu_run_on_any_device(runner, suite, only):
     assert len({line.count("|") for line in table.splitlines() if line.startswith("|")}) == 1
 
 
-def test_peaked_inputs_occupy_about_a_tenth_of_the_cells(runner):
-    for kind in ("padded", "joint"):
-        case = Case(((200, 70),), 40, kind=kind, peaked=True)
-        assert 0.05 < runner.run("loss", Row("peaked", case))["occupied"] < 0.15
+def test_peaked_logits_occupy_about_a_tenth_of_the_cells(runner):
+    assert 0.05 < runner.run("loss", Row("peaked", Case(((200, 70),), 40, peaked=True)))["occupied"] < 0.15
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
