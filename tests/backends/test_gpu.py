@@ -367,7 +367,7 @@ def test_the_additive_loss_cannot_be_captured_with_cupy_arrays(cupy):
         stream.synchronize()
         stream.begin_capture()
         try:
-            with pytest.raises(NotImplementedError, match="capture"):
+            with pytest.raises(RuntimeError, match="capture"):
                 cupy_rnnt.additive_rnnt_loss(*sides, *transcripts, blank=0, check=False)
         finally:
             stream.end_capture()
