@@ -2,6 +2,7 @@
 // two sides' exponentials, which gives every cell's softmax sum; these kernels do the rest.
 //
 // A cell's emissions are stored as: the label, the big blanks and the blank in class order, the durations.
+// `real` is their type, which may be wider than the two sides'.
 
 // One of the batch * (frames + width) rows of the two sides.
 struct SideRow {
@@ -34,8 +35,8 @@ struct CellLogits {
         predictor_peak = sides.peaks[(long long)batch.batch * batch.max_frames + position];
 #pragma unroll 1
         for (int v = batch.tokens; v < batch.tokens + DURATIONS; ++v) {
-            encoder_top = larger(encoder_top, widen(encoder[v]));
-            predictor_top = larger(predictor_top, widen(predictor[v]));
+            encoder_top = larger(encoder_top, real(widen(encoder[v])));
+            predictor_top = larger(predictor_top, real(widen(predictor[v])));
         }
     }
     DEVICE double token(int v) const {

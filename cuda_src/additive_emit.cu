@@ -1,9 +1,13 @@
-// Each cell's emissions, 0 where it has none, and the targets [batch, columns] that go with them: zeros, or -1
-// for a bad utterance. Launch with a thread for each cell and for each target, in blocks of BLOCK.
+// Each cell's emissions, 0 where it has none, and the targets [batch, columns] that go with them: 0, but the
+// blank's emission for a label that is the blank, and -1 for a bad utterance.
+// Launch with a thread for each cell and for each target, in blocks of BLOCK.
 extern "C" __global__ void __launch_bounds__(BLOCK, 1)
 additive_emit(Batch batch, Sides sides, const double* sums, real* emissions, long long* targets, int columns) {
     const long long index = (long long)blockIdx.x * BLOCK + threadIdx.x;
-    if (index < (long long)batch.batch * columns) targets[index] = -batch.utterances[index / columns].bad;
+    if (index < (long long)batch.batch * columns) {
+        const int b = int(index / columns), label = labels_of(batch, b)[index % columns];
+        targets[index] = batch.utterances[b].bad ? -1 : label == batch.blank ? TOKEN_EMISSIONS - 1 : LABEL;
+    }
     if (index >= batch.rows) return;
 
     const Cell cell = locate(batch, index);

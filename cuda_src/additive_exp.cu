@@ -9,7 +9,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 1) additive_exp(Batch batch,
     double* out = (side.in_encoder ? sides.encoder_exp : sides.predictor_exp) + side.row * batch.tokens;
 
     real peak = LOWEST;
-    for (int v = threadIdx.x % 32; live && v < batch.tokens; v += 32) peak = larger(peak, widen(x[v]));
+    for (int v = threadIdx.x % 32; live && v < batch.tokens; v += 32) peak = larger(peak, real(widen(x[v])));
     for (int gap = 16; gap > 0; gap /= 2) peak = larger(peak, __shfl_xor_sync(WHOLE_WARP, peak, gap));
     for (int v = threadIdx.x % 32; v < batch.tokens; v += 32) out[v] = live ? exp(double(widen(x[v])) - peak) : 0;
     if (threadIdx.x % 32 == 0) sides.peaks[index] = peak;

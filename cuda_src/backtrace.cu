@@ -23,7 +23,7 @@ backtrace(Batch batch, long long* frames, long long* durations, int columns, rea
 
     const Utterance utterance = batch.utterances[b];
     const double best = log_z(batch, b, utterance);
-    scores[b] = utterance.bad ? real(not_a_number()) : real(best);
+    scores[b] = real(reported(utterance, best));
     if (utterance.bad || !(best > -infinity())) return;
 
     for (int t = utterance.frame_count, u = last_node(utterance); u > 0;) {

@@ -9,18 +9,20 @@ DEVICE void reduce_loss(const Batch& batch, int reduction, bool zero_infinity, r
     double total = 0, labels = 0;
     for (int b = threadIdx.x; b < batch.batch; b += BLOCK) {
         const Utterance utterance = batch.utterances[b];
-        double value = utterance.bad ? double(not_a_number()) : 0 - log_z(batch, b, utterance);
+        double value = 0 - reported(utterance, log_z(batch, b, utterance));
         if (zero_infinity && value == infinity()) value = 0;
         if (reduction == NONE) loss[b] = real(value);
-        total += value;
+        total += value * SUM_SCALE;
         labels += utterance.label_count;
     }
     total = block_sum(total, partial_sums);
     labels = block_sum(labels, partial_sums);
     if (threadIdx.x) return;
     const double divisor = larger(reduction == MEAN ? batch.batch : reduction == TOKEN_MEAN ? labels : 1, 1.0);
-    if (reduction != NONE) *loss = real(total / divisor);
-    if (factor) *factor = real(1 / divisor);
+    const real reduced = real(total / divisor / SUM_SCALE);
+    const bool dropped = zero_infinity && reduction != NONE && reduced == infinity();  // Finite losses overflowed.
+    if (reduction != NONE) *loss = dropped ? 0 : reduced;
+    if (factor) *factor = dropped ? 0 : real(1 / divisor);
 }
 
 // A record of an odd number of pairs leaves the next one off the 16-byte grid.

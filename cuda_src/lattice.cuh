@@ -17,7 +17,7 @@ struct alignas(EMISSIONS % 2 ? 8 : 16) Emissions { double of[EMISSIONS]; };
 struct alignas(16) Utterance {
     int frame_count, label_count;
     int bad;  // Whether the loss is NaN.
-    int unused;
+    int is_probability;  // Whether its paths' weights can sum to no more than 1, but for rounding.
 };
 
 DEVICE long long slot_of(const Batch& batch, int b, int t, int u) {
@@ -31,8 +31,16 @@ DEVICE int* next_same_of(const Batch& batch, int b) { return batch.next_same + (
 // The u of an utterance's end node.
 DEVICE int last_node(const Utterance& utterance) { return CTC ? 2 * utterance.label_count : utterance.label_count; }
 
+// A loss that overflows its type counts as infinite.
 DEVICE double log_z(const Batch& batch, int b, const Utterance& utterance) {
-    return batch.alpha[slot_of(batch, b, utterance.frame_count, last_node(utterance))];
+    const double total = batch.alpha[slot_of(batch, b, utterance.frame_count, last_node(utterance))];
+    return real(total) == -infinity() ? -infinity() : total;
+}
+
+// A log Z as the caller gets it: rounding must not lift a probability above 1.
+DEVICE double reported(const Utterance& utterance, double log_total) {
+    if (utterance.bad) return not_a_number();
+    return utterance.is_probability && log_total > 0 ? 0 : log_total;
 }
 
 struct Cell {

@@ -1,6 +1,7 @@
 // Copies the caller's integers, of any type and strides, into the batch, and brings them into range, so that
 // no later kernel can leave its buffers. An utterance with a value out of range is marked bad. `flag`, unless
 // it is null, is raised for that and for a label that is the blank: whatever the host's checks would report.
+// `normalised` says whether a cell's scores are log-probabilities.
 // Launch with grid = (batch, any) and BLOCK threads; the second axis only shares out the filling of a band.
 
 DEVICE long long at(const Integers& array, int row, int column = 0) {
@@ -34,7 +35,7 @@ DEVICE void link_equal_labels(const Batch& batch, int b, int labels) {
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK)
-prepare(Batch batch, Transcripts given, int columns, int* flag) {
+prepare(Batch batch, Transcripts given, int columns, int normalised, int* flag) {
     __shared__ long long partial_sums[BLOCK / 32];
     const int b = blockIdx.x;
 
@@ -52,10 +53,11 @@ prepare(Batch batch, Transcripts given, int columns, int* flag) {
     bool bad = given_frames < 0 || given_frames > batch.max_frames || given_labels < 0 || given_labels > most;
     const int frames = bad ? batch.max_frames : int(given_frames), labels = bad ? most : int(given_labels);
 
+    bool blank_label = false;
     for (int u = threadIdx.x; u <= batch.max_labels; u += BLOCK) {
         long long label = u < labels ? at(given.targets, b, u) : -1;
         const bool big_blank = label < batch.blank && label >= batch.blank - BIG_BLANKS;
-        if (flag && label == batch.blank) *flag = 1;
+        blank_label |= label == batch.blank;
         if (u < labels && (label < 0 || label >= batch.tokens || big_blank)) bad = true, label = 0;
         labels_of(batch, b)[u] = int(label);
     }
@@ -72,7 +74,9 @@ prepare(Batch batch, Transcripts given, int columns, int* flag) {
         if (threadIdx.x == 0) batch.first_rows[b] = rows;
     }
     const int any_bad = __syncthreads_or(bad);  // Also makes the labels visible to the whole block.
-    if (threadIdx.x == 0) batch.utterances[b] = {frames, labels, any_bad != 0, 0};
-    if (threadIdx.x == 0 && any_bad && flag) *flag = 1;
+    const int any_blank = __syncthreads_or(blank_label);  // Such a label counts the blank's probability twice.
+    const bool is_probability = normalised && !any_blank && (batch.delay_penalty == 0 || labels == 0);
+    if (threadIdx.x == 0) batch.utterances[b] = {frames, labels, any_bad != 0, is_probability};
+    if (threadIdx.x == 0 && (any_bad || any_blank) && flag) *flag = 1;
     if (CTC) link_equal_labels(batch, b, labels);
 }

@@ -53,7 +53,7 @@ score(Batch batch, const Stored* logits, const long long* chosen, long long coun
         for (int r = threadIdx.x / 32; r < tile; r += BLOCK / 32)
             if (live[r]) store_ctc(batch, locate(batch, first + r), logits + (long long)r * classes, norms[r]);
     } else if (cell.live) {
-        real picked[EMISSIONS];
+        Pick picked[EMISSIONS];
         picks.widen_into(picked);
         store(batch, cell.b, cell.t, cell.u, emissions_of(batch, cell, picked, norms[threadIdx.x]));
     }

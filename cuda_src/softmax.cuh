@@ -61,7 +61,7 @@ DEVICE Norm combine(Softmax softmax, int lanes) {
 }
 
 // The peak and the log-sum are subtracted one after the other: beside a peak of 1e30, the log-sum would vanish.
-DEVICE double log_softmax(real x, Norm norm) { return (double(x) - norm.peak) - logarithm(norm.sum); }
+DEVICE double log_softmax(double x, Norm norm) { return (x - norm.peak) - logarithm(norm.sum); }
 
 // Groups of `lanes` threads reduce the block's live rows into `norms`. Every thread must call it.
 DEVICE void normalise_tile(const Batch& batch, const Stored* logits, int classes, int tile, int lanes, const bool* live,
@@ -76,6 +76,8 @@ DEVICE void normalise_tile(const Batch& batch, const Stored* logits, int classes
     __syncthreads();
 }
 
+using Pick = decltype(widen(Stored{}));  // Log-probabilities may be wider than `real`.
+
 // The logits of a transducer's emissions, as they are stored. Widening them would wait for the loads.
 struct Picks {
     Stored of[EMISSIONS] = {};
@@ -87,17 +89,17 @@ struct Picks {
         for (int e = 0; e < EMISSIONS; ++e)
             if (e != LABEL || label >= 0) of[e] = row[column_of(batch, e, label)];
     }
-    DEVICE void widen_into(real* logits) const {
+    DEVICE void widen_into(Pick* logits) const {
 #pragma unroll
-        for (int e = 0; e < EMISSIONS; ++e) logits[e] = e == LABEL && label < 0 ? real(-infinity()) : widen(of[e]);
+        for (int e = 0; e < EMISSIONS; ++e) logits[e] = e == LABEL && label < 0 ? Pick(-infinity()) : widen(of[e]);
     }
 };
 
 // With sigma and the delay penalty. The durations have a softmax of their own.
-DEVICE Emissions emissions_of(const Batch& batch, const Cell& cell, const real* logits, Norm tokens) {
+DEVICE Emissions emissions_of(const Batch& batch, const Cell& cell, const Pick* logits, Norm tokens) {
     Softmax durations;
 #pragma unroll
-    for (int e = TOKEN_EMISSIONS; e < EMISSIONS; ++e) durations.peak = larger(durations.peak, logits[e]);
+    for (int e = TOKEN_EMISSIONS; e < EMISSIONS; ++e) durations.peak = larger(durations.peak, real(logits[e]));
 #pragma unroll
     for (int e = TOKEN_EMISSIONS; e < EMISSIONS; ++e) durations.add(logits[e]);
     const Norm duration_norm = batch.from_log_probs ? tokens : durations.norm();

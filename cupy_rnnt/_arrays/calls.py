@@ -11,6 +11,7 @@ from cupy_rnnt._arrays import out as out_buffer
 from cupy_rnnt._core import dlpack, halves
 from cupy_rnnt._core.interfaces import AnyArray, Array, Backend, Device
 from cupy_rnnt._core.options import CHECKS, Options, changed, emission_options, parse_options, parse_seed
+from cupy_rnnt._core.specs import sum_type
 from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._cuda.device import CupyDevice
 from cupy_rnnt._cuda.driver import driver_for
@@ -100,9 +101,10 @@ def joint_loss_and_grads(arguments: Arguments) -> tuple[AnyArray, dict[str, AnyA
 
 
 def _additive(backend: Backend[Array, Any], arguments: Arguments, options: Options) -> list[Buffers[Array]]:
-    made = execute(additive.EMISSIONS, backend, arguments, options)
+    made = execute(additive.EMISSIONS, backend, arguments, changed(options, result_dtype="float64"))
+    loss_dtype = sum_type(*[backend.device.spec(made.inputs[name]).dtype for name in additive.SIDES])
     given = {**made.inputs, "logits": made.results["emissions"], "targets": made.results["emission_targets"]}
-    return [made, execute(stored.LOSS, backend, given, emission_options(options))]
+    return [made, execute(stored.LOSS, backend, given, emission_options(options, loss_dtype))]
 
 
 def additive_loss(arguments: Arguments) -> AnyArray:
@@ -118,7 +120,8 @@ def additive_loss_and_grads(arguments: Arguments) -> tuple[AnyArray, dict[str, A
         made, summed = _additive(backend, arguments, options)
         given, emissions = _for_backward(backend.device, summed, arguments["grad_output"]), made.results["emissions"]
         execute(stored.GRADIENT, backend, given, options, {"logits": emissions})
-        grads = execute(additive.GRADIENTS, backend, {**made.inputs, "d_emissions": emissions}, options).results
+        given = {**made.inputs, "d_emissions": emissions}
+        grads = execute(additive.GRADIENTS, backend, given, changed(options, result_dtype="float64")).results
         return summed.results["loss"], {name: _exported(grad) for name, grad in grads.items()}
 
 

@@ -168,8 +168,8 @@ class Backend(Protocol[Array, Lattice]):
     def additive_emissions(self, lattice: Lattice, sides: Joiner[Array], emissions: Array, targets: Array) -> None:
         """Write the log-probabilities [B, T, U + 1, emissions] of encoder + predictor, and targets for them.
 
-        The order is: label, big blanks and blank by class, durations. Padding is 0. The targets are 0, or -1 for
-        a bad utterance.
+        The order is: label, big blanks and blank by class, durations. Padding is 0. The targets are 0, but the
+        blank's emission for a label that is the blank, and -1 for a bad utterance.
         """
 
     def additive_gradients(

@@ -82,6 +82,8 @@ class Options(NamedTuple):
     wanted: Sequence[bool] = (True,) * 4  # Which of the fused joiner's gradients to compute.
     duration_count: int = 0  # All that the gradient of stored logits knows of the topology.
     overwrite: bool = False  # Whether that gradient goes into a buffer of the caller's.
+    result_dtype: str = ""  # The type of the results and of a row's arithmetic, if the inputs' does not set it.
+    normalised: bool = False  # Whether the scores of from_log_probs are known to be log-probabilities.
 
     def graph(self) -> Graph:
         return graph_of(self.topology, tuple(self.durations))
@@ -121,10 +123,10 @@ def changed(options: Options, **fields: Any) -> Options:
     return Options(*[fields.get(name, getattr(options, name)) for name in _FIELDS])
 
 
-def emission_options(options: Options) -> Options:
-    """The options with which the ordinary loss reads the additive joiner's emissions."""
+def emission_options(options: Options, loss_dtype: str) -> Options:
+    """The options with which the ordinary loss reads the additive joiner's emissions, which are float64."""
     blank = 1 + (len(options.durations) if options.topology == "multiblank" else 0)
-    return changed(options, blank=blank, from_log_probs=True, check=False)
+    return changed(options, blank=blank, from_log_probs=True, normalised=True, check=False, result_dtype=loss_dtype)
 
 
 def parse_seed(seed: int) -> int:

@@ -25,6 +25,9 @@ UTTERANCE, PEAK, INVERSE_SUM, OCCUPANCY, PAIRS = range(5)
 # whose sum is below this is computed directly from its logits instead.
 SAFE_SUM = 1e-250
 
+# Losses are summed at this scale, which changes no digit, so that a mean cannot overflow on its way.
+SUM_SCALE = 2.0**-24
+
 
 def record_size(problem: Problem) -> int:
     return PAIRS + 2 * (problem.max_labels + 1 if problem.graph.ctc else problem.graph.emissions)

@@ -72,6 +72,7 @@ class CudaBackend(Generic[Array]):
         arguments = {
             "given": given,
             "columns": problem.target_columns,
+            "normalised": problem.options.normalised or not problem.options.from_log_probs,
             "flag": flag.lower(lattice.stream) if flag else 0,
         }
         self.launch("prepare", lattice.plan, lattice.stream, grid, batch=lattice.batch, **arguments)

@@ -57,7 +57,7 @@ def _hidden(pointers: str) -> Kernel:
 _ROWS = {**_pointers("logits chosen"), "count": LONG, "classes": INT, "tile": INT, "lanes": INT}
 
 KERNELS = {
-    "prepare": _on_lattice("", given=Transcripts, columns=INT, flag=POINTER),
+    "prepare": _on_lattice("", given=Transcripts, columns=INT, normalised=INT, flag=POINTER),
     "score": _on_lattice("stored real", "softmax.cuh", **_ROWS),
     "sweep": _on_lattice("real viterbi", ring_levels=INT),
     "backtrace": _on_lattice("real", frames=POINTER, durations=POINTER, columns=INT, scores=POINTER, tolerance=DOUBLE),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupy_rnnt._core.graph import Graph
+from cupy_rnnt._core.limits import check_gpu_durations
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import FLOAT_SIZES
 from cupy_rnnt._cuda import tuning
@@ -46,6 +47,8 @@ def plan_for(
     activation: str | None = None,
     viterbi: bool = False,
 ) -> Plan:
+    if graph is not None:
+        check_gpu_durations(graph)
     known: dict[str, Any] = {"stored": stored, "real": real, "graph": graph, "activation": activation}
     known["viterbi"] = viterbi
     kernels = {

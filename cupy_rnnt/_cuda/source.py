@@ -19,7 +19,7 @@ _SHARED = {
     kernels: "BLOCK SWEEP_THREADS JOIN_LANES SCREEN_POSITIONS SUMMING_ROWS",
     graph: "LABEL BLANK",
     ledger: "UNSCORED UNSURE PICKED MATTERS PICK_ABOVE LARGEST_LOSS TILE",
-    records: "PAIRS SAFE_SUM",
+    records: "PAIRS SAFE_SUM SUM_SCALE",
 }
 _ENUMERATIONS = REDUCTIONS, FLOAT_SIZES, [f"tally_{name}" for name in ledger.Tally._fields]
 

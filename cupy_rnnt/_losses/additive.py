@@ -1,7 +1,8 @@
 """The additive joiner, logits[b, t, u] = encoder_logits[b, t] + predictor_logits[b, u].
 
 Its softmax normaliser is one matmul, so only each cell's few emissions are ever stored. They form a small
-array of log-probabilities, [B, T, U + 1, label + big blanks + blank + durations], for the ordinary loss.
+array of log-probabilities, [B, T, U + 1, label + big blanks + blank + durations], for the ordinary loss. Callers
+ask for it with result_dtype="float64": in float32, a score of -1e5 would be off by 0.004.
 """
 
 from __future__ import annotations

@@ -18,12 +18,15 @@ from cupy_rnnt._losses.operation import Buffers, Operation, execute
 
 def _choose(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
     device, options, graph = backend.device, problem.options, problem.graph
-    made = {name: device.zeros(*spec) for name, spec in additive.emission_results(problem).items()}
-    additive.emit(backend, problem, Buffers(buffers.inputs, made, {}))
+    wide = problem._replace(real="float64")
+    made = {name: device.zeros(*spec) for name, spec in additive.emission_results(wide).items()}
+    additive.emit(backend, wide, Buffers(buffers.inputs, made, {}))
     if options.check and backend.queues and backend.has_doubts():  # Before the width is blamed for a wrong length.
         check_values(problem, lambda name: device.to_host(buffers.inputs[name]))
     given = {**buffers.inputs, "logits": made["emissions"], "targets": made["emission_targets"]}
-    weights: Any = execute(stored.POSTERIORS, backend, given, emission_options(options)).results["weights"]
+    weights: Any = execute(stored.POSTERIORS, backend, given, emission_options(options, problem.real)).results[
+        "weights"
+    ]
     weights = weights.reshape(made["emissions"].shape)
     # Where every arc consumes its frame, a label counts as a blank does.
     blanks = device.cast(weights[..., graph.skew : graph.token_emissions].sum(axis=3), "float64")
@@ -34,7 +37,7 @@ def _choose(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers
     arrays = best, buffers.inputs["logit_lengths"], buffers.inputs["target_lengths"]
     best, frame_counts, label_counts = (device.to_host(array).astype(np.int64) for array in arrays)
     if options.check and graph.skew:
-        _check_width(frame_counts, label_counts, options.band_width, width - 1)
+        _check_width(frame_counts, label_counts, options.band_width)
     if options.band_width == 1 and options.topology == "constrained" and label_counts.any():
         raise ValueError("band_width is 1, but a constrained label arc reads two cells. Use band_width=2 or more.")
     last = np.clip(label_counts + 1 - width, 0, problem.width - width)
@@ -67,13 +70,13 @@ def _least_ahead(values: HostArray) -> HostArray:
     return np.minimum.accumulate(values[:, ::-1], axis=1)[:, ::-1]
 
 
-def _check_width(frames: HostArray, labels: HostArray, band_width: int, step: int) -> None:
-    narrow = (labels > frames * step) & (frames > 0)
-    if narrow.any():
-        b = narrow.argmax()
+def _check_width(frames: HostArray, labels: HostArray, band_width: int) -> None:
+    needed = np.where(frames > 0, -(-labels // np.maximum(frames, 1)) + 1, 0)
+    if int(needed.max(initial=0)) > band_width:
+        b = needed.argmax()
         raise ValueError(
             f"band_width is {band_width}, but utterance {b} has {labels[b]} labels in {frames[b]} frames, and a "
-            f"frame can emit only band_width - 1. Use band_width={-(-labels[b] // frames[b]) + 1} or more."
+            f"frame can emit only band_width - 1. Use band_width={needed[b]} or more."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
-from cupy_rnnt._core import checks, halves
+from cupy_rnnt._core import checks, halves, limits
 from cupy_rnnt._core.interfaces import Array, Backend, Device, HostArray, Lattice
 from cupy_rnnt._core.options import Options
 from cupy_rnnt._core.problem import TRANSCRIPTS, Problem
@@ -74,14 +74,21 @@ def execute(
         problem = checks.measure_packed(problem, read, trim=not operation.returns_lattice)
     if checking and not backend.queues:
         checks.check_values(problem, read)
+    if isinstance(problem, Problem) and limits.cells(problem) > limits.LARGE_CELLS:
+        limits.check_large(operation.name, problem, backend.queues, read)
 
     allocate = device.empty if backend.queues else device.zeros  # On a CPU, zeros cost nothing until they are touched.
-    for name, spec in operation.results(problem).items():
-        if name in operation.on_host:
-            buffers.on_host[name] = np.zeros(*spec)
-        else:
-            buffers.results[name] = out[name] if out else allocate(*spec)
-    operation.run(backend, problem, buffers)
+    results = operation.results(problem)
+    try:
+        for name, spec in results.items():
+            if name in operation.on_host:
+                buffers.on_host[name] = np.zeros(*spec)
+            else:
+                buffers.results[name] = out[name] if out else allocate(*spec)
+        operation.run(backend, problem, buffers)
+    except Exception as error:
+        limits.explain(error, operation.name, problem, results, backend.queues)
+        raise
 
     # Kernels are safe on any values, so a GPU starts on them at once, and the host looks only if they found cause.
     if checking and backend.queues and backend.has_doubts():

@@ -9,6 +9,7 @@ import numpy as np
 from cupy_rnnt._core.graph import LABEL
 from cupy_rnnt._core.interfaces import Device, Joiner
 from cupy_rnnt._core.records import SAFE_SUM
+from cupy_rnnt._core.specs import sum_type
 from cupy_rnnt._numpy import joiner, pool
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Indices
@@ -56,7 +57,10 @@ def _softmaxes(device: Device[Floats], lattice: Lattice, sides: Joiner[Floats]) 
         yield _Softmax(device, lattice, sides, slice(problem.tokens, None), slice(None), graph.token_emissions)
 
 
-def emissions(device: Device[Floats], lattice: Lattice, sides: Joiner[Floats], out: Floats) -> None:
+def emissions(device: Device[Floats], lattice: Lattice, sides: Joiner[Floats], out: Floats, targets: Indices) -> None:
+    problem = lattice.problem
+    targets[lattice.columns[LABEL, :, : targets.shape[1]] == problem.blank] = problem.graph.token_emissions - 1
+    targets[lattice.bad] = -1
     for softmax in _softmaxes(device, lattice, sides):
         log_sums = np.log(softmax.sums)
         for cells, _, direct in softmax.direct():
@@ -73,9 +77,9 @@ def emissions(device: Device[Floats], lattice: Lattice, sides: Joiner[Floats], o
 
 def gradients(device: Device[Floats], lattice: Lattice, sides: Joiner[Floats], d_emissions: Floats) -> list[Floats]:
     labels = lattice.columns[LABEL]
-    grad = np.where(lattice.live(), np.moveaxis(d_emissions, 3, 0), np.float64(0)).astype(np.float64, order="C")
+    grad = np.where(lattice.live(), np.moveaxis(d_emissions, 3, 0), 0).astype(np.float64, order="C", copy=False)
     grad[LABEL].swapaxes(1, 2)[labels < 0] = 0
-    results = [np.empty(side.shape, lattice.real) for side in (sides.encoder, sides.predictor)]
+    results = [np.empty(side.shape, sum_type(lattice.problem.dtype)) for side in (sides.encoder, sides.predictor)]
     for softmax in _softmaxes(device, lattice, sides):
         has_label = softmax.emissions.start == LABEL + 1
         occupancy = -grad[softmax.emissions.start - has_label : softmax.emissions.stop].sum(axis=0)

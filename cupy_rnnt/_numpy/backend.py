@@ -9,7 +9,7 @@ import numpy as np
 
 from cupy_rnnt._core.interfaces import Device, Joiner, Layer
 from cupy_rnnt._core.problem import Problem
-from cupy_rnnt._core.records import OCCUPANCY, UTTERANCE, GradientProblem, tie_tolerance
+from cupy_rnnt._core.records import OCCUPANCY, SUM_SCALE, UTTERANCE, GradientProblem, tie_tolerance
 from cupy_rnnt._numpy import additive, pool, records
 from cupy_rnnt._numpy import joiner as hidden_layer
 from cupy_rnnt._numpy.arcs import Trellis
@@ -91,6 +91,7 @@ class NumpyBackend:
         trellis = Trellis(lattice, group, self.threads)
         paths = sweep(trellis, None if best else lattice.real, with_beta=use is not None)
         log_z = trellis.at_end(paths[0])
+        log_z[log_z.astype(lattice.real) == -np.inf] = -np.inf  # A loss that overflows its type counts as infinite.
         if use is not None:
 
             def task(block: records.Block) -> None:
@@ -109,7 +110,8 @@ class NumpyBackend:
             scores[group] = trellis.at_end(alpha)
             tolerance, labels = tie_tolerance(lattice.problem.real), trellis.emitted_labels(lattice)
             backtrace(trellis, alpha, tolerance, labels, frames[group], durations[group])
-        frames[lattice.bad], durations[lattice.bad], scores[lattice.bad] = -1, -1, np.nan
+        scores[...] = lattice.reported(scores)
+        frames[~(scores > -np.inf)] = durations[~(scores > -np.inf)] = -1
 
     def gradient(self, problem: GradientProblem, inputs: Mapping[str, Floats], out: Floats) -> None:
         if out.size:
@@ -118,8 +120,7 @@ class NumpyBackend:
             gradient(problem, Rows(inputs["logits"]), fields, scales, Rows(out), self.threads)
 
     def additive_emissions(self, lattice: Lattice, sides: Joiner[Floats], emissions: Floats, targets: Floats) -> None:
-        targets[lattice.bad] = -1
-        additive.emissions(self.device, lattice, sides, emissions)
+        additive.emissions(self.device, lattice, sides, emissions, targets)
 
     def additive_gradients(
         self, lattice: Lattice, sides: Joiner[Floats], d_emissions: Floats, d_encoder: Floats, d_predictor: Floats
@@ -169,10 +170,13 @@ def _spoil(lattice: Lattice, occupancy: Floats | None, by_cell: Mapping[str, Flo
 
 def _reduce(lattice: Lattice, log_z: Floats, results: Mapping[str, Floats]) -> None:
     options = lattice.problem.options
-    losses = np.where(lattice.bad, np.nan, 0 - log_z)
+    losses = 0 - lattice.reported(log_z)
     if options.zero_infinity:
         losses[losses == np.inf] = 0
     divisor = {"mean": len(losses), "token_mean": lattice.label_counts.sum()}.get(options.reduction, 1) or 1
-    results["loss"][...] = losses if options.reduction == "none" else losses.sum() / divisor
+    loss, factor = results["loss"], 1 / divisor
+    loss[...] = losses if options.reduction == "none" else (losses * SUM_SCALE).sum() / divisor / SUM_SCALE
+    if options.zero_infinity and options.reduction != "none" and loss == np.inf:  # Finite losses overflowed.
+        loss[...] = factor = 0
     if "factor" in results:
-        results["factor"][...] = 1 / divisor
+        results["factor"][...] = factor

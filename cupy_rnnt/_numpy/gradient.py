@@ -8,6 +8,9 @@ from cupy_rnnt._core.records import INVERSE_SUM, OCCUPANCY, PAIRS, PEAK, UTTERAN
 from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.rows import Floats, Rows
 
+# A row's gain lies between 1e-23 and 1e15. A scale between these can be folded into it, which saves a pass.
+_FOLDABLE = 1e-14, 1e22
+
 
 def gradient(problem: GradientProblem, logits: Rows, records: Floats, scales: Floats, out: Rows, threads: int) -> None:
     """``records`` is [fields, rows], and ``scales`` has one number, or one for each utterance."""
@@ -16,6 +19,8 @@ def gradient(problem: GradientProblem, logits: Rows, records: Floats, scales: Fl
         matters &= scales.take(records[UTTERANCE].astype(np.intp), mode="clip") != 0
     rows = np.flatnonzero(matters)
     classes, clamp = logits.columns, problem.clamp
+    sizes = np.abs(scales)
+    folded = clamp == np.inf and not ((sizes > _FOLDABLE[1]) | ((sizes < _FOLDABLE[0]) & (sizes > 0))).any()
 
     def write(span: slice) -> None:
         chosen = rows[span]
@@ -27,7 +32,7 @@ def gradient(problem: GradientProblem, logits: Rows, records: Floats, scales: Fl
         columns, values = fields[PAIRS::2].astype(np.intp), fields[PAIRS + 1 :: 2]
         if clamp < np.inf:
             values = np.where(columns < problem.tokens, np.clip(values, -clamp, clamp), values)
-        else:
+        if folded:
             gains *= scale
         values = values * scale
 
@@ -49,6 +54,7 @@ def gradient(problem: GradientProblem, logits: Rows, records: Floats, scales: Fl
                 grad *= gains[block, None]
             if read and clamp < np.inf:
                 np.minimum(grad, clamp, out=grad)
+            if read and not folded:
                 grad *= scale[block, None]
             buffer[places[:, block]] = values[:, block]
             out.write(chosen[block], grad)

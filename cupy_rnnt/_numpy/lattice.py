@@ -23,6 +23,8 @@ class Lattice:
         Each utterance's T and U. Where either is out of range, the utterance is bad and fills its padding.
     bad : [B]
         Whether the loss is NaN.
+    is_probability : [B]
+        Whether its paths' weights can sum to no more than 1, but for rounding.
     columns : [K, B, W]
         The class of each of a cell's K emissions, or -1. CTC's are the blank and then every label.
     scores : [K, B, T, W] float64
@@ -43,10 +45,16 @@ class Lattice:
         if not problem.options.check:
             self._bound(labels, most)
         labels[np.arange(problem.max_labels + 1) >= self.label_counts[:, None]] = -1
+        options = problem.options
+        self.is_probability = (labels != problem.blank).all(axis=1)  # Such a label counts the blank twice.
+        if options.from_log_probs and not options.normalised:
+            self.is_probability[...] = False
+        elif options.delay_penalty:
+            self.is_probability &= self.label_counts == 0
 
         self.columns = columns_of(problem, labels)
         self.shape = problem.batch, problem.max_frames, self.columns.shape[2]
-        keeps_norms = problem.options.save and not problem.options.from_log_probs
+        keeps_norms = options.save and not options.from_log_probs
         self.norms = np.zeros((2, *self.shape), self.real) if keeps_norms else None
 
     @functools.cached_property
@@ -66,6 +74,10 @@ class Lattice:
             wrong = (self.starts < 0) | (self.starts > problem.max_labels)
             self.bad |= (wrong & (np.arange(problem.max_frames) < frames[:, None])).any(axis=1)
             self.starts[wrong] = 0
+
+    def reported(self, log_z: Floats) -> Floats:
+        """Each log Z as the caller gets it: rounding must not lift a probability above 1."""
+        return np.where(self.bad, np.nan, np.minimum(log_z, 0, out=log_z.copy(), where=self.is_probability))
 
     def live(self, positions: Indices | None = None) -> NDArray[np.bool_]:
         """Which cells, or which of these label positions in each frame, lie inside their utterance's lengths."""

@@ -1,4 +1,7 @@
-"""The smoothed and HAT joiners, as each cell's two arc scores: [..., 0] the next label's and [..., 1] the blank's."""
+"""The smoothed and HAT joiners, as each cell's two arc scores: [..., 0] the next label's and [..., 1] the blank's.
+
+The scores are float64, in which a huge one keeps its last digits.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,13 @@ from cupy_rnnt._core.options import Options
 from cupy_rnnt._core.problem import TRANSCRIPTS
 from cupy_rnnt._losses import stored
 from cupy_rnnt._losses.operation import described
-from cupy_rnnt.torch._devices import HostTensors
+from cupy_rnnt.torch._devices import HostTensors, with_float64
 from cupy_rnnt.torch._private import untraced
 
 
-def smoothed_scores(simple: Tensor, given: dict[str, Tensor], blank: int, lm_scale: float, am_scale: float) -> Tensor:
-    """Mix the additive joiner's scores [B, T, U + 1, 2] with those of each side alone."""
+def smoothed_scores(given: dict[str, Tensor], blank: int, lm_scale: float, am_scale: float) -> Tensor:
+    """Mix the additive joiner's scores, given as the logits [B, T, U + 1, 2], with those of each side alone."""
+    simple = given["logits"]
     if not (lm_scale or am_scale):
         return simple
     am, lm = given["encoder_logits"], given["predictor_logits"]
@@ -43,10 +47,14 @@ def hat_scores(given: dict[str, Tensor], options: Options) -> Tensor:
     """The blank of a band [B, T, R, V] has a sigmoid of its own, and the labels share what it leaves."""
     logits, (labels, padding) = given["logits"], _band_rows(given, options)
     real, classes = torch.promote_types(logits.dtype, torch.float32), logits.shape[3]
-    gate = logits[..., options.blank].masked_fill(padding, 0).to(real)
+    gate = with_float64(logits[..., options.blank].masked_fill(padding, 0)).double()
     hidden = padding[..., None] | (torch.arange(classes, device=logits.device) == options.blank % classes)
-    shares = logits.masked_fill(hidden, torch.finfo(logits.dtype).min).log_softmax(3, dtype=real)
-    label = functional.logsigmoid(-gate) + shares.gather(3, labels[..., None])[..., 0]
+    others = logits.masked_fill(hidden, torch.finfo(logits.dtype).min)
+    # The likeliest class's log-share is small, and so exact enough. The label's differs from it as their logits do.
+    columns = torch.stack([labels, others.argmax(3)], dim=3)
+    own, top = with_float64(others.gather(3, columns)).double().unbind(3)
+    top_share = with_float64(others.log_softmax(3, dtype=real).gather(3, columns[..., 1:]))[..., 0]
+    label = functional.logsigmoid(-gate) + (own - top) + top_share
     return torch.stack([label, functional.logsigmoid(gate)], dim=3)
 
 

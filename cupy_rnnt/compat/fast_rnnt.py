@@ -22,13 +22,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from cupy_rnnt._core.checks import warn
-from cupy_rnnt._core.options import Options, emission_options, parse_options
+from cupy_rnnt._core.options import Options, changed, emission_options, parse_options
 from cupy_rnnt._core.scalars import non_negative, number, one_of, positive_integer
 from cupy_rnnt._losses.band import best_windows, walkable
 from cupy_rnnt.compat._arc_scores import hat_scores, smoothed_scores, take_rows
 from cupy_rnnt.compat._posteriors import loss_and_posteriors
 from cupy_rnnt.compat._shared import parse_reduction
 from cupy_rnnt.torch import _operators
+from cupy_rnnt.torch._devices import with_float64
 from cupy_rnnt.torch._functional import Integers, as_tensor, require_tensors, tensors, with_emissions
 from cupy_rnnt.torch._private import untraced
 
@@ -62,7 +63,7 @@ def rnnt_loss(
     given = _tensors(symbols, boundary, logits.shape[1], logits=logits)
     if boundary is None:
         _require_unpadded("logits", logits.shape[2], given, "The axes are [B, T, U + 1, V]")
-    return _loss(given, options, return_grad)
+    return _loss(given, options, return_grad, logits.device)
 
 
 def rnnt_loss_simple(
@@ -106,9 +107,10 @@ def rnnt_loss_smoothed(
     given = _tensors(symbols, boundary, am.shape[1], encoder_logits=am, predictor_logits=lm)
     if boundary is None:
         _require_unpadded("lm", lm.shape[1], given, "lm comes before am")
-    simple = with_emissions(given, options)
-    simple["logits"] = smoothed_scores(simple["logits"], given, options.blank, *scales)
-    return _loss(simple, emission_options(options), return_grad)
+    simple, reading = with_emissions(given, options)
+    simple["logits"] = smoothed_scores({**simple, "targets": given["targets"]}, options.blank, *scales)
+    # A weighted mean of log-probabilities leaves probabilities that sum to at most 1, if no weight is negative.
+    return _loss(simple, changed(reading, normalised=scales[0] + scales[1] <= 1), return_grad, am.device)
 
 
 @untraced
@@ -126,7 +128,8 @@ def get_rnnt_prune_ranges(px_grad: Tensor, py_grad: Tensor, boundary: Integers |
     if needed > width:
         warn(f"s_range={width} leaves some utterance no path, so the ranges are {needed} wide.")
     width = min(max(width, needed), nodes)
-    best = best_windows(py_grad.detach().mT.double(), px_grad.detach()[:, :, :length].mT, width).cpu()
+    labels, blanks = (with_float64(posteriors.detach())[:, :, :length].mT for posteriors in (px_grad, py_grad))
+    best = best_windows(blanks.double(), labels, width).cpu()
     last = (counts + 1 - width).clamp(0, nodes - width)
     starts = walkable(best.numpy(), frames.numpy(), last.numpy(), width - 1 if regular else 1)
     return torch.from_numpy(starts).to(py_grad.device)[:, :, None] + torch.arange(width, device=py_grad.device)
@@ -181,8 +184,8 @@ def rnnt_loss_pruned(
     given = _tensors(symbols, boundary, logits.shape[1], ranges[:, :, 0], logits=logits)
     if use_hat_loss:
         given = {**given, "logits": hat_scores(given, options), "targets": torch.zeros_like(given["targets"])}
-        options = emission_options(options)
-    return _loss(given, options, return_grad)
+        options = emission_options(options, "float64" if logits.dtype == torch.float64 else "float32")
+    return _loss(given, options, return_grad, logits.device)
 
 
 def mutual_information_recursion(
@@ -207,8 +210,11 @@ def mutual_information_recursion(
     return -loss, (px_grad, py_grad)
 
 
-def _loss(given: dict[str, Tensor], options: Options, return_grad: bool) -> Result:
-    return loss_and_posteriors(given, options) if return_grad else _operators.loss(given, options)["loss"]
+def _loss(given: dict[str, Tensor], options: Options, return_grad: bool, device: torch.device) -> Result:
+    if not return_grad:
+        return _operators.loss(given, options)["loss"].to(device)
+    loss, (px_grad, py_grad) = loss_and_posteriors(given, options)
+    return loss.to(device), (px_grad.to(device), py_grad.to(device))
 
 
 def _options(blank: int, rnnt_type: str, delay_penalty: float, reduction: str | None) -> Options:

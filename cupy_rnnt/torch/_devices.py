@@ -29,6 +29,11 @@ def has_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.version.hip is None  # ROCm's tensors call themselves CUDA's too.
 
 
+def with_float64(tensor: Tensor) -> Tensor:
+    """The tensor, on a device that has float64. MPS has none, and its losses are computed on the CPU anyway."""
+    return tensor if tensor.device.type in ("cpu", "cuda", "meta") else tensor.cpu()
+
+
 def backend_for(tensor: Tensor) -> Backend[Any, Any]:
     return _on_gpu(tensor.device) if has_kernels(tensor) else NumpyBackend(HostTensors(), torch.get_num_threads())
 

@@ -13,7 +13,9 @@ from torch.utils.dlpack import from_dlpack
 from cupy_rnnt._core import dlpack
 from cupy_rnnt._core.options import Options, Topology, changed, emission_options, parse_options, parse_seed
 from cupy_rnnt._core.scalars import positive_integer
+from cupy_rnnt._core.specs import sum_type
 from cupy_rnnt._losses import Alignment
+from cupy_rnnt._losses.additive import SIDES
 from cupy_rnnt.torch import _devices, _operators
 
 Integers = Tensor | np.ndarray[Any, Any] | Sequence[Any]
@@ -159,7 +161,7 @@ def additive_rnnt_loss(
     given = tensors(
         targets, logit_lengths, target_lengths, encoder_logits=encoder_logits, predictor_logits=predictor_logits
     )
-    return _operators.loss(with_emissions(given, options), emission_options(options))["loss"]
+    return _operators.loss(*with_emissions(given, options))["loss"].to(encoder_logits.device)
 
 
 def choose_band_starts(
@@ -280,10 +282,13 @@ def rnnt_occupancy(
     return _operators.occupancy(_detached(given), options)["occupancy"]
 
 
-def with_emissions(given: dict[str, Tensor], options: Options) -> dict[str, Tensor]:
-    """The inputs with which the ordinary loss reads the additive joiner."""
-    made = _operators.additive_emissions(given, options)
-    return {**given, "logits": made["emissions"], "targets": made["emission_targets"]}
+def with_emissions(given: dict[str, Tensor], options: Options) -> tuple[dict[str, Tensor], Options]:
+    """The inputs and options with which the ordinary loss reads the additive joiner, on a device that has float64."""
+    sides = {name: _devices.with_float64(given[name]) for name in SIDES}
+    trains = torch.is_grad_enabled() and any([side.requires_grad for side in sides.values()])
+    made = _operators.additive_emissions({**given, **sides}, changed(options, result_dtype="float64", save=trains))
+    emitted = {**given, **sides, "logits": made["emissions"], "targets": made["emission_targets"]}
+    return emitted, emission_options(options, sum_type(*[_devices.NAMES[side.dtype] for side in sides.values()]))
 
 
 def _model(encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:

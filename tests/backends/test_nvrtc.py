@@ -27,10 +27,10 @@ BY_EMISSIONS = [graph for graph, name in GRAPHS.items() if name in ("regular", "
 SUMS = ("float32", "float64")
 
 
-def _variants(name, dtypes, graphs=(None,), viterbi=False, activations=(None,)):
+def _variants(name, dtypes, graphs=(None,), viterbi=False, activations=(None,), real=None):
     stored = "stored" in KERNELS[name].compiled
     choices = itertools.product(dtypes, graphs, activations)
-    return [Variant(name, d if stored else None, sum_type(d), g, viterbi, a) for d, g, a in choices]
+    return [Variant(name, d if stored else None, real or sum_type(d), g, viterbi, a) for d, g, a in choices]
 
 
 def _each_activation(name, graphs=(None,)):
@@ -43,13 +43,18 @@ def _each_activation(name, graphs=(None,)):
 
 VARIANTS = {
     "prepare": _variants("prepare", ["float32"], GRAPHS),
-    "score": _variants("score", FLOAT_SIZES, GRAPHS),
+    "score": _variants("score", FLOAT_SIZES, GRAPHS) + _variants("score", ["float64"], BY_EMISSIONS, real="float32"),
     "sweep": _variants("sweep", SUMS, GRAPHS) + _variants("sweep", SUMS, GRAPHS, viterbi=True),
     "backtrace": _variants("backtrace", SUMS, GRAPHS),
     "finish": _variants("finish", SUMS, GRAPHS),
-    "gradient": _variants("gradient", FLOAT_SIZES),
+    "gradient": _variants("gradient", FLOAT_SIZES) + _variants("gradient", ["float64"], real="float32"),
     # Of the topology, the additive joiner knows only the emissions.
-    **{name: _variants(name, FLOAT_SIZES, BY_EMISSIONS) for name in KERNELS if name.startswith("additive")},
+    **{
+        name: _variants(name, FLOAT_SIZES, BY_EMISSIONS, real="float64")
+        + _variants(name, ["float32"], BY_EMISSIONS[:1])
+        for name in KERNELS
+        if name.startswith("additive")
+    },
     "layer": _variants("layer", FLOAT_SIZES),
     "screen": _each_activation("screen", BY_EMISSIONS),
     "survey": _variants("survey", SUMS, BY_EMISSIONS),
