@@ -43,6 +43,8 @@ SANITIZED = (
     "tests/backends/test_kernels.py",
     "tests/losses/test_alignment.py::test_float_types",
     "tests/losses/test_joint_dropout.py::test_every_type_and_width_uses_that_mask",
+    "tests/losses/test_screen.py::test_any_topology_options_mask_and_dropout",
+    "tests/losses/test_timestamps.py::test_ctc_matches_enumeration",
 )
 SANITIZED_CHOICE = (
     "not (float64 or (float16 and not bfloat16) or misalignment or tuner or same_bits or just_overflow_a_block)"

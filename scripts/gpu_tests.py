@@ -30,13 +30,13 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def _count_launches(record_property):
-    launch, counts = CudaBackend._launch, collections.Counter()
+    launch, counts = CudaBackend.launch, collections.Counter()
 
     def counted(backend, name, /, *arguments, **keywords):
         counts[name] += 1
         return launch(backend, name, *arguments, **keywords)
 
-    with mock.patch.object(CudaBackend, "_launch", counted):
+    with mock.patch.object(CudaBackend, "launch", counted):
         yield
     record_property("launches", dict(counts))
 
