@@ -122,7 +122,7 @@ def get_rnnt_prune_ranges(px_grad: Tensor, py_grad: Tensor, boundary: Integers |
     regular = _is_regular(px_grad, py_grad, "_grad")
     batch, nodes, length = py_grad.shape
     lengths = _lengths(boundary, batch, length, nodes - 1, torch.device("cpu"))
-    frames, counts = (length.cpu() for length in lengths)
+    frames, counts = (length.to("cpu", copy=True) for length in lengths)  # numpy() would pin the boundary's size.
     width = positive_integer("s_range", s_range)
     needed = int(((counts - 1) // frames.clamp(min=1)).max()) + 2 if regular and batch else 0
     if needed > width:

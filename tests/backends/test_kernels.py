@@ -21,10 +21,10 @@ from cupy_rnnt._core.interfaces import Joiner
 from cupy_rnnt._core.options import parse_options
 from cupy_rnnt._core.specs import sum_type
 from cupy_rnnt._cuda import tuning
+from cupy_rnnt._cuda.backend import _BAND_FILL_BLOCKS
 from cupy_rnnt._cuda.kernels import BLOCK
-from cupy_rnnt._cuda.source import source_of
 from support import emulator
-from support.front_ends import all_backends, as_cupy_passes, emulated_launch, on_emulator
+from support.front_ends import all_backends, emulated_launch, on_emulator
 from support.reference import relative_error
 
 ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 0.0, "float64": 0.0}
@@ -32,6 +32,7 @@ DTYPES = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for
 FAMILIES = {name: name for name in ("regular", "modified", "constrained", "ctc")}
 FAMILIES |= {"tdt": TDT((0, 1, 2, 3, 4)), "multiblank": MultiBlank((2, 4))}
 WARP, VECTOR_BYTES = 32, 16
+SEVERAL_BLOCKS = 2 * BLOCK + 41  # At BLOCK + 1, a loop's second round has one step, which may be padding.
 DEEPEST = 8  # No kernel keeps more loads, or levels of the sweep, in flight.
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
@@ -144,7 +145,7 @@ def test_every_misalignment_of_the_input_and_the_output(cuda_backend, dtype, cla
         assert len({assert_right(cuda_backend, moved, out) for out in (*outs, moved["logits"])}) == 1
 
 
-@pytest.mark.parametrize("size", around(BLOCK))
+@pytest.mark.parametrize("size", [*around(BLOCK), SEVERAL_BLOCKS])
 def test_a_block_of_utterances_labels_or_band_starts(cuda_backend, size):
     batch = make_batch([(1 + b % 2, b % 3) for b in range(size)], 5)
     assert_right(cuda_backend, batch, reduction="token_mean", grad_output=np.float32(size))
@@ -155,9 +156,34 @@ def test_a_block_of_utterances_labels_or_band_starts(cuda_backend, size):
     assert_right(cuda_backend, batch | {"logits": batch["logits"][:, :, :3].copy(), "band_starts": starts})
 
 
-@pytest.mark.parametrize("labels", around(WARP // 2, WARP, BLOCK))
+@pytest.mark.parametrize("labels", [*around(WARP // 2, WARP, BLOCK), BLOCK + 41])
 def test_a_warp_or_a_block_of_ctc_labels(cuda_backend, labels):
     assert_right(cuda_backend, make_batch([(labels * 3 // 2, labels), (4, 2)], 12, family="ctc"))
+
+
+def test_a_band_with_more_utterances_and_slots_than_the_blocks_that_fill_it(cuda_backend):
+    frames, labels, width = 130, 40, 3
+    assert frames * labels > _BAND_FILL_BLOCKS * BLOCK
+    batch = make_batch([(frames - b, labels) for b in range(_BAND_FILL_BLOCKS + 1)], 5)
+    starts = (np.arange(frames) * (labels + 1 - width) // (batch["logit_lengths"][:, None] - 1)).clip(0, labels)
+    assert_right(cuda_backend, batch | {"logits": batch["logits"][:, :, :width].copy(), "band_starts": starts})
+
+
+@pytest.mark.parametrize("place", [3, BLOCK + 3, 2 * BLOCK + 3])
+def test_one_odd_label_or_start_in_any_round_of_a_thread(cuda_backend, place):
+    batch = make_batch([(2, SEVERAL_BLOCKS)] * 2, 5)
+    batch["targets"][:, place] = 4, 5
+    with pytest.warns(UserWarning, match=rf"targets\[0, {place}\].*the blank"):
+        cuda_backend.rnnt_loss(**batch | {"target_lengths": [SEVERAL_BLOCKS, 1]})
+    assert np.isnan(cuda_backend.rnnt_loss(**batch, reduction="none", check=False)).tolist() == [False, True]
+    starts = -1 * (np.arange(SEVERAL_BLOCKS) == place)[None]
+    assert np.isnan(cuda_backend.rnnt_loss(**make_batch([(SEVERAL_BLOCKS, 1)], 5), band_starts=starts, check=False))
+
+
+def test_an_alignment_and_an_occupancy_with_several_blocks_of_labels(cuda_backend):
+    batch = make_batch([(3, SEVERAL_BLOCKS), (4, 2)], 5, np.float64)
+    np.testing.assert_array_equal(cuda_backend.rnnt_align(**batch).frames, cupy_rnnt.rnnt_align(**batch).frames)
+    np.testing.assert_allclose(cuda_backend.rnnt_occupancy(**batch), cupy_rnnt.rnnt_occupancy(**batch), atol=1e-10)
 
 
 def cornered(positions, dtype=np.float32):
@@ -267,7 +293,7 @@ def assert_additive_right(backend, lengths, classes, dtype=np.float32, family="r
 
 
 @pytest.mark.parametrize("gap", [0, 800])
-@pytest.mark.parametrize("size", around(WARP, BLOCK))
+@pytest.mark.parametrize("size", [*around(WARP, BLOCK), SEVERAL_BLOCKS])
 def test_the_additive_joiner_with_a_warp_or_a_block_of_classes_frames_or_labels(cuda_backend, size, gap):
     assert_additive_right(cuda_backend, [(4, 2), (2, 1)], size, gap=gap)
     assert_additive_right(cuda_backend, [(size, 2), (2, 1)], 5, np.float64, gap=gap)
@@ -389,12 +415,8 @@ def test_offsets_past_two_to_the_32():
     batch = last | {name: np.concatenate([0 * last[name]] * (count - 1) + [last[name]]) for name in integers}
 
     def launch(variant, grid, threads, arguments, shared):
-        if variant.name != "gradient":
-            return emulated_launch(variant, grid, threads, arguments, shared)
-        first = grid[0] * (count - 1) // count  # The blocks before it would only fill gigabytes with zeros.
-        prefix = f"static auto later_block() {{ auto block = blockIdx; block.x += {first}; return block; }}\n"
-        kernel = emulator.Kernel(f"{prefix}#define blockIdx later_block()\n{source_of(variant)}", variant.name)
-        kernel.launch((grid[0] - first,), (threads,), as_cupy_passes(arguments), shared)
+        last = range(grid[0] * (count - 1) // count, grid[0])  # The others would only fill gigabytes with zeros.
+        emulated_launch(variant, grid, threads, arguments, shared, only=last if variant.name == "gradient" else None)
 
     with on_emulator(launch=launch):
         loss, _ = loss_and_grad(cupy_rnnt, batch | {"logits": logits}, out=out)

@@ -1,4 +1,4 @@
-"""Two processes under ``torchrun`` give the gradient of one."""
+"""Two processes under ``torchrun`` give the gradient of one, whether they copy or shard the weights."""
 
 import os
 import socket
@@ -9,7 +9,7 @@ from pathlib import Path
 import distributed_step
 import pytest
 import torch
-from distributed_step import BATCH, LOSSES, Transducer, features
+from distributed_step import BATCH, LOSSES, Transducer, features, wrappers_for
 
 from support import python_path
 from support.joint_reference import joiner_logits
@@ -40,6 +40,8 @@ def ranks(tmp_path_factory):
 def test_both_ranks_get_the_gradient_of_the_whole_batch(ranks, torch_backend, name):
     model = Transducer(lambda *inputs: by_recursion(joiner_logits(*inputs[:4], "tanh"), *inputs[4:], blank=-1))
     (model(*features("cpu")).sum() / BATCH.target_lengths.sum()).backward()
-    first, second = (results[torch_backend.name, name] for results in ranks)
-    assert_near(first, [parameter.grad for parameter in model.parameters()], 2e-5)
-    assert_near(first, second, 0)
+    for wrapper in wrappers_for(torch_backend):
+        first, second = (results[torch_backend.name, name, wrapper] for results in ranks)
+        assert_near(first, [parameter.grad for parameter in model.parameters()], 2e-5)
+        assert_near(first, second, 0)
+        assert_near(first, ranks[0][torch_backend.name, name, "DDP"])

@@ -40,9 +40,9 @@ def as_cupy_passes(arguments):
     return tuple(np.int64(value) if type(value) is int else value for value in arguments)
 
 
-def emulated_launch(variant, grid, threads, arguments, shared, optimize=True):
+def emulated_launch(variant, grid, threads, arguments, shared, optimize=True, only=None):
     """Each launch schedules its threads in another order."""
-    _emulated_kernel(variant, optimize).launch(grid, (threads,), as_cupy_passes(arguments), shared, seed=next(_seeds))
+    _emulated_kernel(variant, optimize).launch(grid, (threads,), as_cupy_passes(arguments), shared, next(_seeds), only)
 
 
 class GuardedArrays(NumpyDevice):

@@ -56,15 +56,28 @@ class Kernel:
         self.name = name
         self._path, self._entry, self.parameter_sizes = _load_kernel(source, name, optimize)
 
-    def launch(self, grid: tuple, block: tuple, args: tuple, shared_mem: int = 0, seed: int = 0) -> None:
-        """Runs the kernel on NumPy scalars (`np.uint64` for a pointer) and size-1 arrays (for a struct)."""
+    def launch(
+        self, grid: tuple, block: tuple, args: tuple, shared_mem: int = 0, seed: int = 0, only: range | None = None
+    ) -> None:
+        """Runs the kernel on NumPy scalars (`np.uint64` for a pointer) and size-1 arrays (for a struct).
+
+        Of a grid too large to run, `only` picks the blocks by their first index.
+        """
         if len(args) != len(self.parameter_sizes):
             raise KernelFault(f"{self.name} takes {len(self.parameter_sizes)} arguments, not {len(args)}")
         values = [self._argument_bytes(position, value) for position, value in enumerate(args)]
         pointers = (ctypes.c_char_p * len(values))(*values)
-        self.launch_raw(grid, block, ctypes.addressof(pointers), shared_mem, seed)
+        self.launch_raw(grid, block, ctypes.addressof(pointers), shared_mem, seed, only)
 
-    def launch_raw(self, grid: tuple, block: tuple, params_address: int, shared_mem: int = 0, seed: int = 0) -> None:
+    def launch_raw(
+        self,
+        grid: tuple,
+        block: tuple,
+        params_address: int,
+        shared_mem: int = 0,
+        seed: int = 0,
+        only: range | None = None,
+    ) -> None:
         """Runs the kernel on a `void**`, as `cuLaunchKernel` does. The arguments cannot be checked."""
         grid_extent = self._extent("grid", grid, _MAX_GRID)
         block_extent = self._extent("block", block, _MAX_BLOCK)
@@ -72,10 +85,21 @@ class Kernel:
             raise self._illegal(f"block {block} has more than {_MAX_THREADS} threads")
         if not 0 <= shared_mem <= _MAX_SHARED_BYTES:
             raise self._illegal(f"{shared_mem} bytes of shared memory is not between 0 and 48 KB")
+        only = range(grid[0]) if only is None else only
+        if not 0 <= only.start < only.stop <= grid[0]:
+            raise self._illegal(f"{only} is not a part of grid {grid}")
         report = _Report()
         with _launch_lock:
             _load_scheduler()(
-                self._entry, grid_extent, block_extent, params_address, int(shared_mem), int(seed), report
+                self._entry,
+                grid_extent,
+                block_extent,
+                params_address,
+                int(shared_mem),
+                int(seed),
+                only.start,
+                len(only),
+                report,
             )
         if report.reason:
             raise self._fault(report)
@@ -134,6 +158,8 @@ def _load_scheduler():
         ctypes.c_void_p,
         ctypes.c_size_t,
         ctypes.c_uint64,
+        ctypes.c_uint,
+        ctypes.c_uint,
         ctypes.POINTER(_Report),
     )
     return launch

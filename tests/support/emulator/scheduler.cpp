@@ -180,13 +180,14 @@ void run_block() {
 }
 
 // A stride that is coprime to the number of blocks visits each once, with no table the size of the grid.
-void run_grid() {
-  const Word count = Word(gridDim.x) * gridDim.y * gridDim.z;
+void run_grid(unsigned first_x, unsigned count_x) {
+  const Word count = Word(count_x) * gridDim.y * gridDim.z;
   Word block = random_below(~0u) % count;
   Word stride = random_below(~0u) % count;
   while (std::gcd(stride, count) != 1) ++stride;
   for (Word done = 0; done < count && !report->reason; ++done) {
-    blockIdx = unflatten(block, gridDim);
+    blockIdx = unflatten(block, {count_x, gridDim.y, gridDim.z});
+    blockIdx.x += first_x;
     run_block();
     block = (block + stride) % count;
   }
@@ -290,7 +291,7 @@ unsigned warp_ballot(unsigned mask, bool predicate, int line) {
 
 // The caller has checked `grid` and `block` against the device's limits, and zeroed `outcome`.
 extern "C" void simt_launch(KernelEntry entry, const dim3* grid, const dim3* block, void** values,
-                            size_t dynamic_bytes, Word seed, Report* outcome) {
+                            size_t dynamic_bytes, Word seed, unsigned first_x, unsigned count_x, Report* outcome) {
   kernel = entry;
   gridDim = *grid;
   blockDim = *block;
@@ -300,7 +301,7 @@ extern "C" void simt_launch(KernelEntry entry, const dim3* grid, const dim3* blo
   report->reason = prepare_launch(dynamic_bytes);
   if (report->reason) return;
   const SignalTrap trap;
-  run_grid();
+  run_grid(first_x, count_x);
 }
 
 }  // namespace simt

@@ -1,0 +1,170 @@
+"""Every offset in the kernels, past 2^31: a huge batch in sparse memory, of which only the last utterance is run.
+
+The emulator faults on a signed overflow, and an offset that is cut to 32 bits finds zeros or a guard page.
+"""
+
+import math
+
+import numpy as np
+import pytest
+
+import cupy_rnnt
+from cupy_rnnt._core import halves
+from cupy_rnnt._core.options import changed, parse_options
+from cupy_rnnt._cuda import tuning
+from cupy_rnnt._cuda.backend import CudaBackend
+from cupy_rnnt._losses import additive, stored
+from cupy_rnnt._losses.operation import execute
+from support import emulator
+from support.expectations import assert_close
+from support.front_ends import EmulatedDriver, GuardedArrays, all_backends, emulated_launch
+from support.reference import random_batch
+
+pytestmark = pytest.mark.skipif("emulator" not in map(repr, all_backends()), reason="needs the emulator")
+
+LENGTHS = "targets", "logit_lengths", "target_lengths"
+OPTIONS = changed(parse_options(blank=0, reduction="none", check=False), save=True)
+SIDE = 130  # Times 2^24 utterances, it is past 2^31.
+
+
+class SparseArrays(GuardedArrays):
+    def empty(self, shape, dtype):
+        return emulator.sparse(tuple(shape), halves.dtype_of(dtype))
+
+    def batched_matmul(self, left, right):
+        product = self.empty((*left.shape[:2], right.shape[2]), "float64")
+        product[-1] = left[-1] @ right[-1]
+        return product
+
+
+def backend_running(blocks):
+    """``blocks(kernel, count)`` gives the ranges of a grid to run."""
+
+    def launch(variant, grid, *rest):
+        for only in blocks(variant.name, grid[0]):
+            emulated_launch(variant, grid, *rest, only=only)
+
+    return CudaBackend(SparseArrays(), EmulatedDriver(launch))
+
+
+def last_of(batch, blocks):
+    """Of blocks that are shared evenly among the utterances, those of the last."""
+    return range(max(math.floor(blocks - blocks / batch) - 1, 0), math.ceil(blocks))
+
+
+def corner(array):
+    return (slice(-1, None), *map(slice, array.shape[1:]))
+
+
+def in_last(array, *shape):
+    """A batch of zeros, but for the start of its last utterance."""
+    whole = emulator.sparse(shape, array.dtype)
+    whole[corner(array)] = array
+    return whole
+
+
+def transcripts(small, batch, columns):
+    shapes = (batch, columns), (batch,), (batch,)
+    return {name: in_last(getattr(small, name), *shape) for name, shape in zip(LENGTHS, shapes, strict=True)}
+
+
+def gradient(backend, operation, given, options):
+    """The reduction reads every utterance, so its block is left out, and its factor written here."""
+    forward = execute(operation, backend, given, options).results
+    forward["factor"][...] = 1
+    return forward, execute(stored.GRADIENT, backend, given | forward, options).results["logits"]
+
+
+def exact(small):
+    return small._replace(logits=small.logits.astype(np.float64))
+
+
+@pytest.mark.parametrize("banded", [False, True], ids=["padded", "band"])
+def test_rows_slots_labels_and_starts(banded):
+    batch, small = 2**24, random_batch([6], [3], 5)
+    given, band = transcripts(small, batch, SIDE), {}
+    if banded:
+        small, band = small._replace(logits=small.logits[:, :, :2]), {"band_starts": np.arange(6)[None] // 2}
+        given["band_starts"] = in_last(band["band_starts"], batch, SIDE)
+    given["logits"] = in_last(small.logits, batch, SIDE, 2 if banded else SIDE, 5)
+    backend = backend_running(lambda name, count: [last_of(batch, count)])
+
+    forward, grad = gradient(backend, stored.POSTERIORS, given, OPTIONS)
+    assert_close(grad[corner(small.logits)], cupy_rnnt.rnnt_loss_and_grad(*exact(small), blank=0, **band)[1])
+    assert forward["weights"].reshape(batch, -1, 2)[-1].sum(axis=0) == pytest.approx([3, 6])
+    occupancy = cupy_rnnt.rnnt_occupancy(*exact(small), blank=0, **band)
+    assert_close(execute(stored.OCCUPANCY, backend, given, OPTIONS).results["occupancy"][corner(occupancy)], occupancy)
+    best = execute(stored.ALIGN, backend, given, OPTIONS).results
+    true = cupy_rnnt.rnnt_align(*exact(small), blank=0, **band)
+    assert best["frames"][-1].tolist() == true.frames[0].tolist() + [-1] * (SIDE - 3)
+    assert_close(best["scores"][-1:], true.scores)
+
+
+def test_ctc():
+    batch, small = 2**24, random_batch([9], [4], 3)
+    small = small._replace(logits=small.logits[:, :, 0])
+    given = transcripts(small, batch, SIDE) | {"logits": in_last(small.logits, batch, 2 * SIDE, 3)}
+    backend = backend_running(lambda name, count: [last_of(batch, count)])
+    grad = gradient(backend, stored.LOSS, given, changed(OPTIONS, topology="ctc"))[1]
+    assert_close(grad[corner(small.logits)], cupy_rnnt.ctc_loss_and_grad(*exact(small), blank=0, reduction="sum")[1])
+
+
+@pytest.mark.parametrize(
+    ("others", "frames", "labels"),
+    [([(2**20, 2**12)], 6, 3), ([(2**18, 0), (1, 2**18)], 8300, 1), ([(2**18, 0), (1, 2**18 + 1)], 2, 8300)],
+    ids=["rows before it", "its own frames", "its own labels"],
+)
+def test_packed_rows(monkeypatch, others, frames, labels):
+    """The other utterances make the rows many, or a level of the lattice long."""
+    monkeypatch.setattr(tuning, "CURRENT", tuning.Tuning(sweep_threads=32))
+    small = random_batch([frames], [labels], 3, dtype=np.float64)
+    counts, rows = np.array([*others, (frames, labels)]).T, small.logits.reshape(-1, 3)
+    given = dict(zip(LENGTHS, (in_last(small.targets, len(others) + 1, counts[1].max()), *counts), strict=True))
+    given["logits"] = emulator.sparse((counts[0] @ (counts[1] + 1), 3), np.float64)
+    given["logits"][-len(rows) :] = rows
+
+    def blocks(name, count):
+        if name == "prepare":
+            return [range(count)]
+        return [range(count - (1 if name == "sweep" else 2 + count * len(rows) // len(given["logits"])), count)]
+
+    grad = gradient(backend_running(blocks), stored.LOSS, given, OPTIONS)[1]
+    np.testing.assert_allclose(
+        grad[-len(rows) :], cupy_rnnt.rnnt_loss_and_grad(*small, blank=0)[1].reshape(-1, 3), atol=1e-8
+    )
+
+
+def test_the_rows_of_one_block():
+    """With no softmax to sum, a block takes 256 rows however long they are."""
+    logits = emulator.sparse((1, 256, 1, 2**24), np.float16)
+    logits[..., 0] = -np.arange(256)[:, None]
+    given = {"logits": logits, "targets": [[]], "logit_lengths": [256], "target_lengths": [0]}
+    backend = backend_running(lambda name, count: [range(count)])
+    assert execute(stored.LOSS, backend, given, changed(OPTIONS, from_log_probs=True)).results["loss"] == 255 * 128
+
+
+@pytest.mark.parametrize("gap", [0, 800])
+def test_the_additive_joiner(gap):
+    batch, classes, small = 2**22, 9, random_batch([6], [3], 9)
+    sides = small.logits[:, :, 0] + np.float32(gap) * np.eye(9, dtype="f4")[0], small.logits[:, 0].copy()
+    sides[1][..., 1] += gap
+    given = {name: in_last(side, batch, SIDE, classes) for name, side in zip(additive.SIDES, sides, strict=True)}
+    given |= transcripts(small, batch, SIDE - 1)
+
+    def blocks(name, count):
+        if name in ("additive_exp", "additive_collect"):  # The encoder's rows, then the predictor's.
+            return [last_of(batch, count / 2), last_of(2 * batch, count)]
+        return [last_of(batch, count)]
+
+    backend, options = backend_running(blocks), changed(OPTIONS, result_dtype="float64")
+    logits = sides[0][:, :, None].astype(np.float64) + sides[1][:, None]
+    log_probs = logits - np.logaddexp.reduce(logits, axis=3, keepdims=True)
+    emissions = execute(additive.EMISSIONS, backend, given, options).results["emissions"]
+    np.testing.assert_allclose(emissions[-1, :6, :4, 1], log_probs[0, ..., 0], 1e-10, 1e-10)
+
+    weights = cupy_rnnt.rnnt_loss_and_grad(log_probs, *small[1:], blank=0, from_log_probs=True)[1]
+    emissions[-1, :6, :4] = np.stack([weights[0, ..., 1:].sum(axis=2), weights[0, ..., 0]], axis=2)
+    grads = execute(additive.GRADIENTS, backend, given | {"d_emissions": emissions}, options).results
+    true = cupy_rnnt.rnnt_loss_and_grad(logits, *small[1:], blank=0)[1]
+    for name, side, axis in zip(additive.SIDES, sides, (2, 1), strict=True):
+        assert_close(grads[name][corner(side)], true.sum(axis=axis))
