@@ -46,6 +46,8 @@ def needed_bytes(operation: str, problem: Problem, on_gpu: bool) -> int:
     norm = 0 if additive or problem.options.from_log_probs or graph.ctc else 2 * real
     record = save * real * (2 * emissions + PAIRS * (not graph.ctc))
     weights = real * {"occupancy": 1, "posteriors": emissions, "band_starts": emissions}.get(operation, 0)
+    if operation.startswith("joint"):  # Its ledger has weights and a mark, in place of norms and records.
+        norm, record, weights = 0, 0, save * (real * emissions + 1)
     layout = skewed(graph, problem.max_frames, problem.width)
     slots = layout.levels * layout.positions
 

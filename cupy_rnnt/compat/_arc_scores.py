@@ -14,7 +14,7 @@ from cupy_rnnt._core.options import Options
 from cupy_rnnt._core.problem import TRANSCRIPTS
 from cupy_rnnt._losses import stored
 from cupy_rnnt._losses.operation import described
-from cupy_rnnt.torch._devices import HostTensors, with_float64
+from cupy_rnnt.torch._devices import HostTensors
 from cupy_rnnt.torch._private import untraced
 
 
@@ -47,13 +47,13 @@ def hat_scores(given: dict[str, Tensor], options: Options) -> Tensor:
     """The blank of a band [B, T, R, V] has a sigmoid of its own, and the labels share what it leaves."""
     logits, (labels, padding) = given["logits"], _band_rows(given, options)
     real, classes = torch.promote_types(logits.dtype, torch.float32), logits.shape[3]
-    gate = with_float64(logits[..., options.blank].masked_fill(padding, 0)).double()
+    gate = logits[..., options.blank].masked_fill(padding, 0).double()
     hidden = padding[..., None] | (torch.arange(classes, device=logits.device) == options.blank % classes)
     others = logits.masked_fill(hidden, torch.finfo(logits.dtype).min)
     # The likeliest class's log-share is small, and so exact enough. The label's differs from it as their logits do.
     columns = torch.stack([labels, others.argmax(3)], dim=3)
-    own, top = with_float64(others.gather(3, columns)).double().unbind(3)
-    top_share = with_float64(others.log_softmax(3, dtype=real).gather(3, columns[..., 1:]))[..., 0]
+    own, top = others.gather(3, columns).double().unbind(3)
+    top_share = others.log_softmax(3, dtype=real).gather(3, columns[..., 1:])[..., 0]
     label = functional.logsigmoid(-gate) + (own - top) + top_share
     return torch.stack([label, functional.logsigmoid(gate)], dim=3)
 

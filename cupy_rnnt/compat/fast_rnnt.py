@@ -183,6 +183,7 @@ def rnnt_loss_pruned(
     options = _options(termination_symbol, rnnt_type, delay_penalty, reduction)
     given = _tensors(symbols, boundary, logits.shape[1], ranges[:, :, 0], logits=logits)
     if use_hat_loss:
+        given = {name: with_float64(tensor) for name, tensor in given.items()}
         given = {**given, "logits": hat_scores(given, options), "targets": torch.zeros_like(given["targets"])}
         options = emission_options(options, "float64" if logits.dtype == torch.float64 else "float32")
     return _loss(given, options, return_grad, logits.device)

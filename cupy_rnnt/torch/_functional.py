@@ -284,11 +284,11 @@ def rnnt_occupancy(
 
 def with_emissions(given: dict[str, Tensor], options: Options) -> tuple[dict[str, Tensor], Options]:
     """The inputs and options with which the ordinary loss reads the additive joiner, on a device that has float64."""
-    sides = {name: _devices.with_float64(given[name]) for name in SIDES}
-    trains = torch.is_grad_enabled() and any([side.requires_grad for side in sides.values()])
-    made = _operators.additive_emissions({**given, **sides}, changed(options, result_dtype="float64", save=trains))
-    emitted = {**given, **sides, "logits": made["emissions"], "targets": made["emission_targets"]}
-    return emitted, emission_options(options, sum_type(*[_devices.NAMES[side.dtype] for side in sides.values()]))
+    given = {name: _devices.with_float64(tensor) for name, tensor in given.items()}
+    trains = torch.is_grad_enabled() and any([given[name].requires_grad for name in SIDES])
+    made = _operators.additive_emissions(given, changed(options, result_dtype="float64", save=trains))
+    emitted = {**given, "logits": made["emissions"], "targets": made["emission_targets"]}
+    return emitted, emission_options(options, sum_type(*[_devices.NAMES[given[name].dtype] for name in SIDES]))
 
 
 def _model(encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:

@@ -18,13 +18,15 @@ from cupy_rnnt._arrays import calls
 from cupy_rnnt._core import dlpack
 from cupy_rnnt._core.activations import ACTIVATIONS
 from cupy_rnnt._core.interfaces import Joiner
+from cupy_rnnt._core.ledger import TILE
 from cupy_rnnt._core.options import parse_options
 from cupy_rnnt._core.specs import sum_type
 from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.backend import _BAND_FILL_BLOCKS
 from cupy_rnnt._cuda.kernels import BLOCK
-from support import emulator
+from support import emulator, screen
 from support.front_ends import all_backends, emulated_launch, on_emulator
+from support.joint_reference import assert_agree, trained_joint
 from support.reference import relative_error
 
 ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 0.0, "float64": 0.0}
@@ -270,9 +272,38 @@ def test_the_joiner_at_every_vector_warp_and_block_of_units(cuda_backend, dtype)
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_joiner_with_a_block_of_frames_or_labels(cuda_backend, activation):
-    for length in around(BLOCK) if activation == "tanh" else [DEEPEST + 1]:
+    for length in [*around(BLOCK), SEVERAL_BLOCKS] if activation == "tanh" else [DEEPEST + 1]:
         assert_joiner_right(cuda_backend, DTYPES["float32"], length, 2, 5, activation)
         assert_joiner_right(cuda_backend, DTYPES["float32"], 2, length, 5, activation)
+
+
+@pytest.mark.parametrize("banded", [False, True], ids=["padded", "band"])
+def test_the_screen_with_several_patches_slabs_tiles_and_blocks_of_classes(cuda_backend, banded):
+    """A wrong bound could hide behind the scoring that follows, so the cells that are scored must agree too."""
+    frames, labels, width = (150, 131), (70, 41), 30
+    joint = trained_joint(frames, labels, size=2 * WARP + 9, classes=SEVERAL_BLOCKS, margin=14)
+    options = {"blank": -1, "activation": "tanh", "reduction": "none"}
+    if banded:
+        starts = np.arange(150) * (np.array(labels)[:, None] + 1 - width) // (np.array(frames)[:, None] - 1)
+        options |= {"band_starts": starts, "band_width": width}
+    assert min(frames) * width > 2 * TILE
+    with screen.rounds_of_scoring() as rounds:
+        found = cuda_backend.joint_rnnt_loss_and_grad(*joint, **options)
+    with screen.rounds_of_scoring() as on_cpu:
+        cupy_rnnt.joint_rnnt_loss(*joint, **options)
+    assert_agree(found, cupy_rnnt.joint_rnnt_loss_and_grad(*joint.astype("f8"), **options))
+    assert np.sum(rounds) < sum(frames) * width / 2
+    np.testing.assert_allclose(rounds, on_cpu, rtol=0.01)
+
+
+@pytest.mark.parametrize("place", [3, BLOCK + 3, 2 * BLOCK + 3])
+def test_the_screen_sees_a_nan_weight_in_any_round_of_a_thread(cuda_backend, place):
+    joint = trained_joint(classes=SEVERAL_BLOCKS)
+    joint.targets[joint.targets == place] = 0
+    joint.weight[place, -1] = np.nan
+    with screen.rounds_of_scoring() as rounds:
+        assert np.isnan(cuda_backend.joint_rnnt_loss(*joint, blank=-1, activation="tanh"))
+    assert rounds == [screen.live_cells(joint)]
 
 
 def assert_additive_right(backend, lengths, classes, dtype=np.float32, family="regular", gap=0):

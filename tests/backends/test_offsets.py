@@ -10,14 +10,16 @@ import pytest
 
 import cupy_rnnt
 from cupy_rnnt._core import halves
+from cupy_rnnt._core.interfaces import Joiner
 from cupy_rnnt._core.options import changed, parse_options
 from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.backend import CudaBackend
-from cupy_rnnt._losses import additive, stored
+from cupy_rnnt._losses import additive, fused, stored
 from cupy_rnnt._losses.operation import execute
-from support import emulator
+from support import emulator, screen
 from support.expectations import assert_close
 from support.front_ends import EmulatedDriver, GuardedArrays, all_backends, emulated_launch
+from support.joint_reference import assert_agree, random_joint, unfused
 from support.reference import random_batch
 
 pytestmark = pytest.mark.skipif("emulator" not in map(repr, all_backends()), reason="needs the emulator")
@@ -25,6 +27,7 @@ pytestmark = pytest.mark.skipif("emulator" not in map(repr, all_backends()), rea
 LENGTHS = "targets", "logit_lengths", "target_lengths"
 OPTIONS = changed(parse_options(blank=0, reduction="none", check=False), save=True)
 SIDE = 130  # Times 2^24 utterances, it is past 2^31.
+LAST_ROWS = 28  # Of a chunk of the fused joiner, only these are multiplied.
 
 
 class SparseArrays(GuardedArrays):
@@ -35,6 +38,18 @@ class SparseArrays(GuardedArrays):
         product = self.empty((*left.shape[:2], right.shape[2]), "float64")
         product[-1] = left[-1] @ right[-1]
         return product
+
+    zeros = empty
+
+    def matmul(self, left, right, out, bias=None):
+        super().matmul(left[-LAST_ROWS:], right, out[-LAST_ROWS:], bias)
+
+    def add_matmul(self, left, right, total):
+        super().add_matmul(left[:, -LAST_ROWS:], right[-LAST_ROWS:], total)
+
+    def assign(self, target, source):
+        last = slice(-1 if target.ndim == 3 else None, None)
+        super().assign(target[last], source[last])
 
 
 def backend_running(blocks):
@@ -168,3 +183,79 @@ def test_the_additive_joiner(gap):
     true = cupy_rnnt.rnnt_loss_and_grad(logits, *small[1:], blank=0)[1]
     for name, side, axis in zip(additive.SIDES, sides, (2, 1), strict=True):
         assert_close(grads[name][corner(side)], true.sum(axis=axis))
+
+
+def fused_step(backend, given, **options):
+    options = changed(OPTIONS, blank=-1, activation="tanh", **options)
+    forward = execute(fused.LOSS, backend, given, options)
+    saved = given | forward.on_host | forward.results
+    return forward.results["loss"], execute(fused.GRADIENTS, backend, saved, options).results
+
+
+@pytest.mark.parametrize("banded", [False, True], ids=["padded", "band"])
+def test_the_fused_joiners_rows_cells_and_inputs(banded):
+    """A band's rows stay few, but its cells do not."""
+    batch, side, size = 2**16, 257, 260
+    small, band = random_joint([6], [3], size=size), {}
+    given = transcripts(small, batch, side - 1) | {"weight": small.weight, "bias": small.bias}
+    given |= {name: in_last(getattr(small, name), batch, side, size) for name in fused.MODEL[:2]}
+    if banded:
+        band = {"band_starts": np.arange(6)[None] // 2, "band_width": 2}
+        given["band_starts"] = in_last(band["band_starts"], batch, side)
+
+    def blocks(name, count):
+        if name == "unjoin":  # The predictor's rows, then the encoder's.
+            return [last_of(batch, count / 2), last_of(2 * batch, count)]
+        if name == "finish":
+            return [range(1), last_of(batch, count)]
+        return [range(count) if count < batch else last_of(batch, count)]
+
+    with screen.forced():
+        loss, grads = fused_step(backend_running(blocks), given, band_width=band.get("band_width", 0))
+    found = [grads[name][corner(getattr(small, name))] for name in fused.MODEL[:2]] + [grads["weight"], grads["bias"]]
+    assert_agree((loss[-1:], found), unfused(small, blank=-1, activation="tanh", **band))
+
+
+def test_the_fused_joiners_layer():
+    """Raw scores come from the screen alone, which reads two rows of the weight."""
+    classes, small = 2**20, random_joint([3], [1], size=2**12 + 1, classes=2)
+    weight, bias = emulator.sparse((classes, 2**12 + 1), np.float32), np.zeros(classes, np.float32)
+    weight[-2:], bias[-2:] = small.weight, small.bias
+    given = small._asdict() | {"weight": weight, "bias": bias, "targets": [[classes - 2]]}
+    backend = backend_running(lambda name, count: [range(count - 1 if name == "layer" else 0, count)])
+    options = changed(OPTIONS, blank=-1, activation="tanh", from_log_probs=True)
+    loss = execute(fused.LOSS, backend, given, options).results["loss"]
+    assert_close(loss, unfused(small, blank=-1, activation="tanh", from_log_probs=True)[0])
+
+
+def test_the_fused_joiners_chunk_of_logits():
+    """With no labels every frame is on the one path, so the last frame's gradient is its own softmax's."""
+    joint = random_joint([2**12 + 8], [0], size=1, classes=8)
+    joint = joint._replace(weight=np.pad(30 * joint.weight, ((2**20 - 8, 0), (0, 0))), bias=None)
+    by_rows = ("layer", "score", "rescore", "gradient")
+    backend = backend_running(lambda name, count: [range(count - 1 if name in by_rows else 0, count)])
+    grads = fused_step(backend, joint._asdict(), chunk_bytes=2**40, wanted=(True, False, False, False))[1]
+    last = joint._replace(encoder_out=joint.encoder_out[:, -1:], logit_lengths=[1])
+    np.testing.assert_allclose(grads["encoder_out"][:, -1:], unfused(last, blank=-1, activation="tanh")[1][0], 1e-4)
+
+
+@pytest.mark.parametrize(("batch", "frames"), [(2**20 + 1, 1), (1, 2**20 + 1)], ids=["many cells", "many frames"])
+def test_the_hidden_layer(batch, frames):
+    size, rng = 2**12, np.random.default_rng(0)
+    cells = np.arange(batch * frames)[-batch:]
+    encoder, predictor, hidden, d_hidden, d_encoder, d_predictor = (
+        emulator.sparse((*rows, size), np.float32)
+        for rows in ((batch, frames), (batch, 1), (batch,), (batch,), (batch, frames), (batch, 1))
+    )
+    encoder[-1, -1], predictor[-1, -1], d_hidden[-1] = rng.standard_normal((3, size))
+
+    def blocks(name, count):
+        return [range(count - 1, count)] + [range(batch - 1, batch)] * (name == "unjoin")
+
+    backend, joiner = backend_running(blocks), Joiner(encoder, predictor, "tanh")
+    backend.join(joiner, cells, hidden)
+    backend.unjoin(joiner, cells, d_hidden, d_encoder, d_predictor)
+    true = np.tanh(encoder[-1, -1].astype(np.float64) + predictor[-1, -1])
+    assert_close(hidden[-1], true)
+    for total in (d_encoder, d_predictor):
+        assert_close(total[-1, -1], d_hidden[-1] * (1 - true**2))

@@ -29,6 +29,8 @@ CALLS = {
     "ctc_loss_and_grad": "ctc",
     "joint_rnnt_loss": "fused",
     "joint_rnnt_loss_and_grad": "fused",
+    "joint_rnnt_align": "fused",
+    "ctc_align": "ctc",
     "additive_rnnt_loss": "additive",
     "additive_rnnt_loss_and_grad": "additive",
     "choose_band_starts": "additive",
@@ -49,7 +51,7 @@ def call(module, name, frames, labels, batch=1):
     given, options = {
         "padded": ([library.broadcast_to(floats(2), (batch, frames, labels + 1, 2))], {}),
         "band": ([floats(batch, frames, 2, 2)], {"band_starts": starts}),
-        "ctc": (sides[:1], {"reduction": "sum"}),
+        "ctc": (sides[:1], {} if name == "ctc_align" else {"reduction": "sum"}),
         "fused": ([*sides, floats(2, 2), None], {"activation": "relu", "chunk_bytes": 1 << 20}),
         "additive": (sides, {"band_width": 5} if name == "choose_band_starts" else {}),
     }[CALLS[name]]
@@ -208,8 +210,8 @@ def test_a_gradient_that_does_not_fit_the_gpu_is_named():
             loss.backward()
 
 
-def never(*launch):
-    raise AssertionError("a kernel was compiled")
+def never(variant, *launch):
+    assert variant.graph is None, "a lattice's kernel was compiled"
 
 
 def test_more_frames_than_the_kernels_can_count():
