@@ -13,6 +13,8 @@ from cupy_rnnt._numpy.arcs import Trellis, ctc_emissions
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Indices
 
+_CELL_FLOATS = 3  # A cell's temporaries are this many times a logit's.
+
 
 class Block(NamedTuple):
     """As an index: some cells of a trellis or of a lattice."""
@@ -29,8 +31,8 @@ class Block(NamedTuple):
 def blocks_of(trellis: Trellis) -> list[Block]:
     """A cache's worth each."""
     frames, width = trellis.max_frames, trellis.width
-    utterances = pool.blocks(trellis.batch, frames * width)
-    return [Block(b, t, slice(0, width)) for b in utterances for t in pool.blocks(frames, width)]
+    utterances = pool.blocks(trellis.batch, _CELL_FLOATS * frames * width)
+    return [Block(b, t, slice(0, width)) for b in utterances for t in pool.blocks(frames, _CELL_FLOATS * width)]
 
 
 def emission_weights(

@@ -87,43 +87,48 @@ def _by_column(trellis: Trellis, climb: Floats, directions: int) -> list[Floats]
     """
     arc, _, scores = trellis.arcs[1]
     width, batch, nodes = climb.shape
-    frames = scores.shape[1]
-    gains = np.full((width - 1, batch, nodes - arc.dt), -np.inf)
-    np.subtract(climb[:-1, :, :frames], climb[1:, :, arc.dt : arc.dt + frames], out=gains[..., :frames])
-    gains[..., :frames] += scores.transpose(2, 0, 1)[:-1]
+    frames, values = scores.shape[1], np.empty((directions, width, batch, nodes)).swapaxes(0, 1)
+    leaving, entering = values[..., : nodes - arc.dt], values[..., arc.dt :]
+
+    def write_gains() -> None:
+        """Each node starts as the score of the label that enters it."""
+        values.fill(-np.inf)
+        gains = entering[1:, 0, :, :frames]
+        np.subtract(climb[:-1, :, :frames], climb[1:, :, arc.dt : arc.dt + frames], out=gains)
+        gains += scores.transpose(2, 0, 1)[:-1]
+        if directions == 2:
+            entering[1:, 1] = entering[:0:-1, 0, :, ::-1]
 
     origins: dict[int, list[tuple[int, int, int]]] = {0: [(0, b, 0) for b in range(batch)]}
     if directions == 2:
         for b, (t, u) in enumerate(zip(trellis.frame_counts.tolist(), trellis.ends.tolist(), strict=True)):
             origins.setdefault(width - 1 - u, []).append((1, b, nodes - 1 - t))
 
-    def run(gains: Floats, times: np.ufunc, plus: np.ufunc, zero: float, one: float) -> Floats:
-        values = np.full((width, directions, batch, nodes), zero)
-        leaving, entering = values[..., : nodes - arc.dt], values[..., arc.dt :]
+    def run(times: np.ufunc, plus: np.ufunc, one: float) -> None:
         for u, column in enumerate(values):
             if u:
-                times(leaving[u - 1], gains[u - 1], entering[u])
+                times(leaving[u - 1], entering[u], entering[u])
             for origin in origins.get(u, ()):
                 column[origin] = one
             plus.accumulate(column, 2, None, column)
-        return values
 
-    def both_ways(gains: Floats) -> Floats:
-        return np.stack([gains, gains[::-1, :, ::-1]][:directions], axis=1)
-
+    write_gains()
     try:  # Plain sums and products are several times faster, and as exact unless the processor objects.
         with np.errstate(over="raise", under="raise"):
-            values = run(both_ways(np.exp(gains)), np.multiply, np.add, 0.0, 1.0)
+            np.exp(values, out=values)
+            run(np.multiply, np.add, 1.0)
         if not values.max() < np.inf:  # Older NumPy does not report an overflow in accumulate.
             raise FloatingPointError
         np.log(values, out=values)
     except FloatingPointError:
-        values = run(both_ways(gains), np.add, np.logaddexp, -np.inf, 0.0)
-    alpha = (values[:, 0] + climb).transpose(1, 2, 0)
-    if directions == 1:
-        return [alpha]
-    at_end = climb[trellis.ends, np.arange(batch), trellis.frame_counts]
-    return [alpha, (values[::-1, 1, :, ::-1] - climb + at_end[:, None]).transpose(1, 2, 0)]
+        write_gains()
+        run(np.add, np.logaddexp, 0.0)
+    paths = [values[:, 0], values[::-1, -1, :, ::-1]][:directions]
+    paths[0] += climb
+    if directions == 2:
+        climb -= climb[trellis.ends, np.arange(batch), trellis.frame_counts][:, None]
+        paths[1] -= climb
+    return [path.transpose(1, 2, 0) for path in paths]
 
 
 def _combiner(terms: Floats, real: np.dtype[np.generic] | None, narrow: bool) -> Combine:

@@ -233,6 +233,11 @@ def test_a_band_wider_than_the_lattice_is_the_lattice():
     assert peak < 2 * least
 
 
+def test_a_trained_model_needs_at_most_80_bytes_a_cell_beside_the_chunk():
+    joint = trained_joint((433,) * 6, (101,) * 6, classes=130, margin=12)
+    assert traced_peak(joint, chunk_bytes=1 << 17)[1] < 80 * sum(live_cells(joint))
+
+
 class Launches(TorchDispatchMode):
     """PyTorch's operators that would put work on a GPU."""
 
