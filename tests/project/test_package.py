@@ -19,7 +19,7 @@ LAYERS = (
     ("_core", "_topology"),
     ("_numpy", "_cuda"),
     ("_losses",),
-    ("_arrays", "torch"),
+    ("_arrays", "tensorflow", "torch"),
     ("compat",),
     ("__init__",),
     ("__main__",),

@@ -2,7 +2,7 @@
 
 ``numpy`` and ``torch`` run on the CPU. ``emulator`` and ``torch-emulator`` run the CUDA kernels and the
 product's own launch code on the SIMT emulator, with guard pages round every buffer. ``cupy`` and
-``torch-cuda`` join when there is a GPU.
+``torch-cuda`` join when there is a GPU, and ``tensorflow`` and ``tensorflow-emulator`` only when they are named.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from support import emulator
 
 _seeds = itertools.count()
 # How many leading arguments of each function are floats.
-_FLOATS = {"joint_rnnt_loss": 4, "additive_rnnt_loss": 2, "choose_band_starts": 2}
+FLOATS = {"joint_rnnt_loss": 4, "additive_rnnt_loss": 2, "choose_band_starts": 2}
 
 
 @functools.cache
@@ -148,12 +148,13 @@ class ArrayFrontEnd:
     """
 
     module = cupy_rnnt
+    is_array = True
     is_torch = False
     device = "cpu"
 
     def __init__(self, name):
         self.name = name
-        self.is_cuda = name not in ("numpy", "torch")  # Whether the CUDA kernels compute it.
+        self.is_cuda = name not in ("numpy", "torch", "tensorflow")  # Whether the CUDA kernels compute it.
         self.is_emulated = name.endswith("emulator")
 
     def __repr__(self):
@@ -162,6 +163,9 @@ class ArrayFrontEnd:
     def active(self):
         """The context in which to call ``self.module`` directly."""
         return on_emulator() if self.is_emulated else contextlib.nullcontext()
+
+    def can_run(self, test, parameters):
+        return True
 
     def put(self, array):
         if not self.is_emulated or not array.size or not array.ndim or not array.flags.aligned:
@@ -237,6 +241,7 @@ class TorchFrontEnd(ArrayFrontEnd):
     """The ``_and_grad`` forms go through autograd."""
 
     module = cupy_rnnt.torch
+    is_array = False
     is_torch = True
 
     def __init__(self, name):
@@ -265,7 +270,7 @@ class TorchFrontEnd(ArrayFrontEnd):
         if not name.endswith("_and_grad"):
             return super()._call(name, args, kwargs)
         name = name.removesuffix("_and_grad")
-        count = _FLOATS.get(name, 1)
+        count = FLOATS.get(name, 1)
         leaves = [a.requires_grad_() for a in args[:count] if torch.is_tensor(a) and a.is_floating_point()]
         upstream = kwargs.pop("grad_output", None)
         loss = getattr(self.module, name)(*args, **kwargs)
@@ -287,6 +292,10 @@ def all_backends():
     if has_gpu():
         found += [CupyFrontEnd("cupy"), TorchFrontEnd("torch-cuda")]
     wanted = [name.strip() for name in os.environ.get("CUPY_RNNT_TEST_BACKENDS", "").split(",") if name.strip()]
+    if {"tensorflow", "tensorflow-emulator"} & set(wanted):
+        from support.tensorflow_front_end import TensorFlowFrontEnd
+
+        found += [TensorFlowFrontEnd("tensorflow"), TensorFlowFrontEnd("tensorflow-emulator")]
     names = [backend.name for backend in found]
     if unknown := [name for name in wanted if name not in names]:
         raise ValueError(f"CUPY_RNNT_TEST_BACKENDS names {unknown}, but the backends on this machine are {names}.")

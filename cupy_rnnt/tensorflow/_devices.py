@@ -1,0 +1,123 @@
+"""How eager tensors reach the backends: as NumPy views on the CPU, and as CuPy views on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from cupy_rnnt._core import dlpack, halves
+from cupy_rnnt._core.interfaces import AnyArray, Backend
+from cupy_rnnt._core.specs import Spec
+from cupy_rnnt._cuda import driver
+from cupy_rnnt._cuda.backend import CudaBackend
+from cupy_rnnt._cuda.device import CupyDevice
+from cupy_rnnt._numpy import pool
+from cupy_rnnt._numpy.backend import NumpyBackend
+from cupy_rnnt._numpy.device import NumpyDevice
+
+_ALIGNMENT = 64  # TensorFlow's kernels abort the process on a tensor that has less.
+
+
+class Result(NamedTuple):
+    array: AnyArray
+    as_tensor: Callable[[], tf.Tensor]  # To be called once the array is written.
+
+
+class Host:
+    def __init__(self) -> None:
+        threads = tf.config.threading.get_intra_op_parallelism_threads()
+        self.backend: Backend[Any, Any] = NumpyBackend(NumpyDevice(), max(threads, 0) or pool.available_threads())
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        return self.backend.scope()
+
+    def view(self, name: str, tensor: tf.Tensor) -> AnyArray:
+        return dlpack.to_numpy(name, tensor)
+
+    def allocate(self, spec: Spec) -> Result:
+        """NumPy's zeros, unlike TensorFlow's, cost nothing until they are touched."""
+        dtype = halves.dtype_of(spec.dtype)
+        size = math.prod(spec.shape) * dtype.itemsize
+        memory = np.zeros(size + _ALIGNMENT, np.uint8)
+        words = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(f"int{8 * dtype.itemsize}")
+
+        def as_tensor() -> tf.Tensor:  # As integers, since NumPy cannot export bfloat16.
+            return tf.reshape(
+                tf.bitcast(tf.experimental.dlpack.from_dlpack(words.__dlpack__()), spec.dtype), spec.shape
+            )
+
+        return Result(words.view(dtype).reshape(spec.shape), as_tensor)
+
+
+class Gpu:
+    """All memory is TensorFlow's, which by default has reserved the whole GPU.
+
+    Our kernels are not on TensorFlow's stream. Exporting a tensor waits for that stream, and ``scope`` for ours.
+    """
+
+    def __init__(self, device: str) -> None:
+        self.cupy, self.number = driver.cupy(), _cuda_number(device)
+        self.backend: Backend[Any, Any] = CudaBackend(CupyDevice(self.number), driver.driver_for(self.number))
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        # The pool reuses working memory within the call, and keeps it from TensorFlow until the kernels are done.
+        working = self.cupy.cuda.MemoryPool(lambda size: self._pointer(_empty(Spec((-(-size // 4),), "float32"))))
+        with self.backend.scope(), self.cupy.cuda.using_allocator(working.malloc):
+            try:
+                yield
+            finally:
+                self.cupy.cuda.get_current_stream().synchronize()
+
+    def _pointer(self, tensor: tf.Tensor) -> Any:
+        size = tensor.shape.num_elements() * tensor.dtype.size
+        return self.cupy.cuda.MemoryPointer(
+            self.cupy.cuda.UnownedMemory(_address(tensor), size, tensor, self.number), 0
+        )
+
+    def view(self, name: str, tensor: tf.Tensor) -> AnyArray:
+        return self.cupy.ndarray(tuple(tensor.shape), halves.dtype_of(tensor.dtype.name), self._pointer(tensor))
+
+    def allocate(self, spec: Spec) -> Result:
+        tensor = _empty(spec)
+        return Result(self.view("a result", tensor), lambda: tensor)
+
+
+def _empty(spec: Spec) -> tf.Tensor:
+    """``Empty`` has GPU kernels for every float type, but for few others."""
+    shape, dtype = tf.constant(spec.shape, tf.int32), tf.as_dtype(spec.dtype)
+    return tf.raw_ops.Empty(shape=shape, dtype=dtype) if dtype.is_floating else tf.zeros(spec.shape, dtype)
+
+
+def _address(tensor: tf.Tensor) -> int:
+    return dlpack.address_of(tf.experimental.dlpack.to_dlpack(tensor))
+
+
+@functools.cache
+def _cuda_number(device: str) -> int:
+    """TensorFlow, in its capsules too, numbers only the GPUs that it was told to use, and may split one in several."""
+    with tf.device(device):
+        probe = _empty(Spec((1,), "float32"))
+    return int(driver.cupy().cuda.runtime.pointerGetAttributes(_address(probe)).device)
+
+
+def has_kernels(device: str) -> bool:
+    """ROCm's devices and those of plugins call themselves GPUs too."""
+    return bool(tf.DeviceSpec.from_string(device).device_type == "GPU" and tf.test.is_built_with_cuda())
+
+
+@contextlib.contextmanager
+def entered(device: str) -> Iterator[Host | Gpu]:
+    """Compute there if we have kernels for it, and else on its host. Tensors made inside are in that place."""
+    spec = tf.DeviceSpec.from_string(device)
+    place = Gpu(device) if has_kernels(device) else Host()
+    if isinstance(place, Host) and spec.device_type != "CPU":
+        spec = spec.replace(device_type="CPU", device_index=0)
+    with tf.device(spec.to_string()), place.scope():
+        yield place

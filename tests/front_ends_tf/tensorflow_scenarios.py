@@ -1,0 +1,140 @@
+"""TensorFlow's memory under CuPy's real host code, whose launches land on the emulator.
+
+TensorFlow's second CPU stands for a GPU, which CUDA calls number 2.
+"""
+
+import gc
+import weakref
+from types import SimpleNamespace
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from cupy_rnnt._cuda import driver
+from cupy_rnnt.tensorflow import _devices, rnnt_loss
+from support import cupy_double
+from support.expectations import assert_close, ragged_batch
+from support.reference import by_enumeration
+
+GPU, CUDA_NUMBER = "/job:localhost/replica:0/task:0/device:CPU:1", 2
+BATCH = ragged_batch()
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+DOUBLE = cupy_double.install([(9, 0)] * 3)
+cupy = driver.cupy()
+
+
+@pytest.fixture(autouse=True)
+def double(monkeypatch):
+    monkeypatch.setattr(_devices, "has_kernels", GPU.__eq__)
+    monkeypatch.setattr(cupy.cuda.runtime, "pointerGetAttributes", lambda _: SimpleNamespace(device=CUDA_NUMBER))
+    for record in (DOUBLE.launches, DOUBLE.mallocs, DOUBLE.synchronisations):
+        record.clear()
+    yield DOUBLE
+    assert not DOUBLE.failures
+    assert not DOUBLE.mallocs, "memory was taken from CUDA, and not from TensorFlow"
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """In order: "export", "launch", "wait", and "free" for a tensor that the front end made."""
+    log = []
+
+    def note(owner, name, event):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: (log.append(event), function(*arguments))[1])
+
+    def watched(spec, empty=_devices._empty):
+        tensor = empty(spec)
+        weakref.finalize(tensor, log.append, "free")
+        return tensor
+
+    _devices._cuda_number(GPU)
+    note(tf.experimental.dlpack, "to_dlpack", "export")
+    note(driver.CupyDriver, "launch", "launch")
+    monkeypatch.setattr(_devices, "_empty", watched)
+    waits = SimpleNamespace(append=lambda call: call == "streamSynchronize" and log.append("wait"))
+    monkeypatch.setattr(DOUBLE, "synchronisations", waits)
+    return log
+
+
+def step(logits, *transcripts, **options):
+    with tf.device(GPU), tf.GradientTape() as tape:
+        logits = tf.identity(logits)
+        tape.watch(logits)
+        losses = rnnt_loss(logits, *transcripts, blank=0, reduction="none", **options)
+        return losses, tape.gradient(losses, logits)
+
+
+def assert_right(results, batch):
+    expected = by_enumeration(*batch, blank=0)
+    assert_close(results[0].numpy(), expected.losses)
+    assert_close(results[1].numpy(), expected.grad)
+    assert results[1].dtype == batch.logits.dtype
+
+
+@pytest.mark.parametrize("run", [step, tf.function(step)], ids=["eager", "graph"])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_our_kernels_run_on_the_gpu_that_cuda_names(double, dtype, run):
+    batch = ragged_batch(dtype)
+    assert_right(run(*map(tf.constant, batch)), batch)
+    assert [launch.name for launch in double.launches] == ["prepare", "score", "sweep", "finish", "gradient"]
+    assert {launch.device for launch in double.launches} == {CUDA_NUMBER}
+    assert cupy.cuda.runtime.getDevice() == 0
+
+
+def test_the_logits_and_the_gradient_are_not_copied():
+    with tf.device(GPU):
+        logits = tf.constant(BATCH.logits)
+    with mock.patch.object(driver.CupyDriver, "launch", autospec=True, side_effect=driver.CupyDriver.launch) as spy:
+        losses, grad = step(logits, *BATCH[1:])
+    addresses = [int(argument) for argument in spy.call_args.args[4] if isinstance(argument, (int, np.integer))]
+    assert _devices._address(logits) in addresses
+    assert _devices._address(grad) in addresses
+    assert losses.device == grad.device == GPU
+
+
+@pytest.mark.parametrize("run", [step, tf.function(step)], ids=["eager", "graph"])
+def test_each_pass_waits_before_it_returns_or_frees(events, run):
+    """An export waits for TensorFlow's stream, and "wait" for ours."""
+    results = run(*map(tf.constant, BATCH), check=False)
+    forward, backward, rest = " ".join(events).split("wait")
+    for work in (forward, backward):
+        assert work.index("export") < work.index("launch")
+        assert "free" not in work[work.index("launch") :]
+    assert "launch" not in rest
+    assert_right(results, BATCH)
+
+
+def test_an_error_waits_too(events):
+    with pytest.raises(ValueError, match=r"logit_lengths\[0\] is 9"):
+        step(*BATCH._replace(logit_lengths=[9, 4, 3]))
+    assert "launch" in events
+    assert [event for event in events if event != "free"][-1] == "wait"
+    assert "free" not in events[: len(events) - events[::-1].index("wait")]
+
+
+def test_working_memory_is_reused_within_a_call_and_given_back_after_it(events):
+    gc.disable()
+    try:
+        with _devices.entered(GPU):
+            for _ in range(5):
+                cupy.empty(1000)
+    finally:
+        gc.enable()
+    assert events == ["export", "wait", "free"]
+
+
+def test_no_utterances():
+    losses, grad = step(*(array[:0] for array in BATCH))
+    assert (losses.shape, grad.shape) == ((0,), (0, 5, 4, 7))
+
+
+def test_tensors_on_the_cpu_stay_there(double):
+    assert_close(rnnt_loss(*BATCH, blank=0, reduction="none").numpy(), by_enumeration(*BATCH, blank=0).losses)
+    assert not double.launches
