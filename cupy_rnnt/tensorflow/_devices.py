@@ -55,6 +55,16 @@ class Host:
         return Result(words.view(dtype).reshape(spec.shape), as_tensor)
 
 
+class _Loan:
+    """It lives as long as CuPy's arrays on the tensor."""
+
+    def __init__(self, tensor: tf.Tensor, spare: list[tf.Tensor]) -> None:
+        self.tensor, self.spare = tensor, spare
+
+    def __del__(self) -> None:
+        self.spare.append(self.tensor)
+
+
 class Gpu:
     """All memory is TensorFlow's, which by default has reserved the whole GPU.
 
@@ -64,25 +74,30 @@ class Gpu:
     def __init__(self, device: str) -> None:
         self.cupy, self.number = driver.cupy(), _cuda_number(device)
         self.backend: Backend[Any, Any] = CudaBackend(CupyDevice(self.number), driver.driver_for(self.number))
+        self.spare: dict[int, list[tf.Tensor]] = {}  # By size. TensorFlow must not have these while our kernels run.
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        # The pool reuses working memory within the call, and keeps it from TensorFlow until the kernels are done.
-        working = self.cupy.cuda.MemoryPool(lambda size: self._pointer(_empty(Spec((-(-size // 4),), "float32"))))
-        with self.backend.scope(), self.cupy.cuda.using_allocator(working.malloc):
+        with self.backend.scope(), self.cupy.cuda.using_allocator(self._lend):
             try:
                 yield
             finally:
                 self.cupy.cuda.get_current_stream().synchronize()
+                self.spare.clear()
 
-    def _pointer(self, tensor: tf.Tensor) -> Any:
-        size = tensor.shape.num_elements() * tensor.dtype.size
-        return self.cupy.cuda.MemoryPointer(
-            self.cupy.cuda.UnownedMemory(_address(tensor), size, tensor, self.number), 0
-        )
+    def _lend(self, size: int) -> Any:
+        """CuPy's allocator. Its own pool would hold blocks after the call."""
+        spare = self.spare.setdefault(size, [])
+        tensor = spare.pop() if spare else _empty(Spec((-(-size // 4),), "float32"))
+        return self._pointer(tensor, _Loan(tensor, spare))
+
+    def _pointer(self, tensor: tf.Tensor, owner: object) -> Any:
+        size, cuda = tensor.shape.num_elements() * tensor.dtype.size, self.cupy.cuda
+        return cuda.MemoryPointer(cuda.UnownedMemory(_address(tensor), size, owner, self.number), 0)
 
     def view(self, name: str, tensor: tf.Tensor) -> AnyArray:
-        return self.cupy.ndarray(tuple(tensor.shape), halves.dtype_of(tensor.dtype.name), self._pointer(tensor))
+        dtype = halves.dtype_of(tensor.dtype.name)
+        return self.cupy.ndarray(tuple(tensor.shape), dtype, self._pointer(tensor, tensor))
 
     def allocate(self, spec: Spec) -> Result:
         tensor = _empty(spec)

@@ -115,8 +115,7 @@ def _seed(seed: Any, dropout: float) -> tf.Tensor | None:
 def _tensor(name: str, value: Any) -> tf.Tensor:
     if isinstance(value, (tf.RaggedTensor, tf.SparseTensor)):
         raise TypeError(f"{name} is a {type(value).__name__}. Pad it, with its to_tensor() or tf.sparse.to_dense.")
-    parts = value if isinstance(value, (list, tuple)) else [value]
-    is_native = any(hasattr(part, "__tf_tensor__") for part in parts)
+    is_native = any(tf.is_tensor(part) or hasattr(part, "__tf_tensor__") for part in tf.nest.flatten(value))
     source = value if is_native else dlpack.to_numpy(name, value)
     tensor = tf.convert_to_tensor(source) if is_native or source.dtype.kind not in "OSUMm" else None
     if tensor is None or not (tensor.dtype.is_floating or tensor.dtype.is_integer):

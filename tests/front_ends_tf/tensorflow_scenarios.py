@@ -1,6 +1,6 @@
 """TensorFlow's memory under CuPy's real host code, whose launches land on the emulator.
 
-TensorFlow's second CPU stands for a GPU, which CUDA calls number 2.
+TensorFlow's CPUs stand for a GPU, which CUDA calls number 2.
 """
 
 import gc
@@ -27,11 +27,12 @@ tf.config.set_logical_device_configuration(
 )
 DOUBLE = cupy_double.install([(9, 0)] * 3)
 cupy = driver.cupy()
+has_kernels = _devices.has_kernels
 
 
 @pytest.fixture(autouse=True)
 def double(monkeypatch):
-    monkeypatch.setattr(_devices, "has_kernels", GPU.__eq__)
+    monkeypatch.setattr(_devices, "has_kernels", lambda device: True)
     monkeypatch.setattr(cupy.cuda.runtime, "pointerGetAttributes", lambda _: SimpleNamespace(device=CUDA_NUMBER))
     for record in (DOUBLE.launches, DOUBLE.mallocs, DOUBLE.synchronisations):
         record.clear()
@@ -54,7 +55,7 @@ def events(monkeypatch):
         weakref.finalize(tensor, log.append, "free")
         return tensor
 
-    _devices._cuda_number(GPU)
+    monkeypatch.setattr(_devices, "_cuda_number", lambda device: CUDA_NUMBER)
     note(tf.experimental.dlpack, "to_dlpack", "export")
     note(driver.CupyDriver, "launch", "launch")
     monkeypatch.setattr(_devices, "_empty", watched)
@@ -120,14 +121,22 @@ def test_an_error_waits_too(events):
 
 
 def test_working_memory_is_reused_within_a_call_and_given_back_after_it(events):
+    with _devices.entered(GPU):
+        held = cupy.empty(1000)
+        addresses = {cupy.empty(1000).data.ptr for _ in range(5)}
+    assert len(addresses | {held.data.ptr}) == 2
+    del held
+    assert [event for event in events if event != "export"] == ["wait", "free", "free"]
+
+
+def test_a_step_leaves_nothing_to_the_garbage_collector(events):
     gc.disable()
     try:
-        with _devices.entered(GPU):
-            for _ in range(5):
-                cupy.empty(1000)
+        with mock.patch.object(_devices, "_empty", side_effect=_devices._empty) as made:
+            step(*BATCH)
+        assert events.count("free") == made.call_count > 0
     finally:
         gc.enable()
-    assert events == ["export", "wait", "free"]
 
 
 def test_no_utterances():
@@ -135,6 +144,7 @@ def test_no_utterances():
     assert (losses.shape, grad.shape) == ((0,), (0, 5, 4, 7))
 
 
-def test_tensors_on_the_cpu_stay_there(double):
+def test_tensors_on_the_cpu_stay_there(double, monkeypatch):
+    monkeypatch.setattr(_devices, "has_kernels", has_kernels)
     assert_close(rnnt_loss(*BATCH, blank=0, reduction="none").numpy(), by_enumeration(*BATCH, blank=0).losses)
     assert not double.launches

@@ -201,8 +201,9 @@ def test_a_saved_result_may_stay_on_the_host(mode):
 
 
 @both_modes
-def test_a_variable_a_gather_and_a_list_of_tensors(mode):
-    logits = tf.Variable(BATCH.logits)
+@pytest.mark.parametrize("kind", [tf.Variable, tf.keras.Variable], ids=["tensorflow", "keras"])
+def test_a_variable_a_gather_and_a_list_of_tensors(mode, kind):
+    logits = kind(BATCH.logits)
 
     @mode
     def gradient(frames):

@@ -74,7 +74,7 @@ def test_a_compiled_loss_under_xla_names_the_cure():
     def loss(targets, logits):
         return rnnt_loss(logits, tf.cast(targets, tf.int32), *BATCH[2:], blank=0)
 
-    model = keras.Sequential([keras.layers.Dense(7)])
+    model = keras.Sequential([keras.Input((5, 4, 7)), keras.layers.Dense(7)])
     model.compile("sgd", loss, jit_compile=True)
     with pytest.raises(RuntimeError, match=r"jit_compile=False to model\.compile"):
         model.train_on_batch(BATCH.logits, BATCH.targets)
