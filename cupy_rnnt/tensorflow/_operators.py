@@ -14,6 +14,11 @@ from cupy_rnnt.tensorflow import _devices
 
 Tensors = Mapping[str, tf.Tensor]
 
+# Only the backend that saved a result can read it, and TensorFlow may place backward elsewhere than forward. So each
+# pass has one more result, the index here of its device, which backward is given.
+_DEVICES: list[str] = []
+_PLACE = "place"
+
 
 def differentiable(operation: Operation[Any], given: Tensors, options: Options) -> tf.Tensor:
     """Return the first result. TensorFlow does not tell which gradients it will want, so all are prepared for."""
@@ -22,18 +27,19 @@ def differentiable(operation: Operation[Any], given: Tensors, options: Options) 
     options = changed(options, save=True, wanted=[name in given for name in backward.outputs])
     results = _call(operation, given, options)
     first, known = operation.outputs[0], {**given, **results}
-    saved = {name: known[name] for name in backward.inputs[1:] if name in known}
+    saved = {name: known[name] for name in (*backward.inputs[1:], _PLACE) if name in known}
     floats = {name: given[name] for name in backward.outputs if name in given}
     if not tf.executing_eagerly():
         results[first].set_shape([size or None for size in _sketch(operation, given, options)[first].shape])
 
     def gradients(upstream: Any) -> list[tf.Tensor]:
         upstream = tf.convert_to_tensor(upstream)  # After a gather it is IndexedSlices.
-        grads = _call(backward, {backward.inputs[0]: upstream, **saved}, options)
-        for name, tensor in floats.items():
-            grads[name].set_shape(tensor.shape)
         sources = [upstream, *floats.values()]
-        return [_with_gradient(grads[name], sources, lambda _: _refuse(sources)) for name in floats]
+        with tf.device(results[first].device):
+            grads = _call(backward, {backward.inputs[0]: upstream, **saved}, options)
+            for name, tensor in floats.items():
+                grads[name].set_shape(tensor.shape)
+            return [_with_gradient(grads[name], sources, lambda _: _refuse(sources)) for name in floats]
 
     return _with_gradient(results[first], list(floats.values()), gradients)
 
@@ -58,15 +64,15 @@ def _call(operation: Operation[Any], given: Tensors, options: Options) -> dict[s
             "XLA cannot compile cupy_rnnt's losses. Pass jit_compile=False to model.compile or tf.function, or use "
             "the layer RNNTLoss, which tells Keras so. A function that holds only the network can still be compiled."
         )
-    names, specs = list(given), _sketch(operation, given, options)
+    names, specs = list(given), {**_sketch(operation, given, options), _PLACE: Spec((), "int64")}
 
     def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
         results = _run(operation, dict(zip(names, tensors, strict=True)), options)
-        return [results[name] for name in operation.outputs]
+        return [results[name] for name in specs]
 
-    types = [tf.as_dtype(specs[name].dtype) for name in operation.outputs]
+    types = [tf.as_dtype(spec.dtype) for spec in specs.values()]
     results = tf.py_function(run, list(given.values()), types, name=f"cupy_rnnt_{operation.name}")
-    return dict(zip(operation.outputs, results, strict=True))
+    return dict(zip(specs, results, strict=True))
 
 
 def _sketch(operation: Operation[Any], given: Tensors, options: Options) -> Specs:
@@ -82,10 +88,15 @@ def _sketch(operation: Operation[Any], given: Tensors, options: Options) -> Spec
 
 
 def _run(operation: Operation[Any], given: Tensors, options: Options) -> dict[str, tf.Tensor]:
-    with _devices.entered(given[operation.inputs[0]].device) as place:
+    device = _DEVICES[int(given[_PLACE])] if _PLACE in given else given[operation.inputs[0]].device
+    if device not in _DEVICES:
+        _DEVICES.append(device)
+    with _devices.entered(device) as place:
         arrays = {name: place.view(name, tf.identity(tensor)) for name, tensor in given.items()}  # It moves strays.
         problem, _ = described(operation, place.backend.device, arrays, options)
         specs = operation.results(problem)
         made = {name: place.allocate(spec) for name, spec in specs.items() if name not in operation.on_host}
         buffers = execute(operation, place.backend, arrays, options, {name: made[name].array for name in made})
-        return {name: made[name].as_tensor() if name in made else tf.constant(buffers.on_host[name]) for name in specs}
+        results = {name: result.as_tensor() for name, result in made.items()}
+        results |= {name: tf.constant(buffers.on_host[name]) for name in specs if name not in made}
+        return results | {_PLACE: tf.constant(_DEVICES.index(device), tf.int64)}

@@ -3,6 +3,7 @@
 TensorFlow's CPUs stand for a GPU, which CUDA calls number 2.
 """
 
+import ctypes
 import gc
 import weakref
 from types import SimpleNamespace
@@ -13,8 +14,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import cupy_rnnt
 from cupy_rnnt._cuda import driver
-from cupy_rnnt.tensorflow import _devices, rnnt_loss
+from cupy_rnnt._cuda.device import CupyDevice
+from cupy_rnnt.tensorflow import _devices, _operators, joint_rnnt_loss, rnnt_loss
 from support import cupy_double
 from support.expectations import assert_close, ragged_batch
 from support.reference import by_enumeration
@@ -137,6 +140,64 @@ def test_a_step_leaves_nothing_to_the_garbage_collector(events):
         assert events.count("free") == made.call_count > 0
     finally:
         gc.enable()
+
+
+def on_host(array):
+    memory = (ctypes.c_char * array.nbytes).from_address(array.data.ptr)
+    return np.ndarray(array.shape, array.dtype, memory, strides=array.strides)
+
+
+@pytest.mark.parametrize("run", [lambda function: function, tf.function], ids=["eager", "graph"])
+def test_the_fused_joiner(double, monkeypatch, run):
+    """NumPy stands in for cuBLAS."""
+
+    def matmul(_, left, right, out, bias=None):
+        on_host(out)[...] = on_host(left) @ on_host(right) + (0 if bias is None else on_host(bias))
+
+    def add_matmul(_, left, right, total):
+        on_host(total)[...] += on_host(left) @ on_host(right)
+
+    monkeypatch.setattr(CupyDevice, "matmul", matmul)
+    monkeypatch.setattr(CupyDevice, "add_matmul", add_matmul)
+    rng = np.random.default_rng(0)
+    model = [rng.standard_normal(shape, np.float32) for shape in [(3, 5, 6), (3, 4, 6), (7, 6), (7,)]]
+    options = {"blank": 0, "activation": "tanh", "dropout": 0.25, "seed": 5, "chunk_bytes": 1000}
+
+    @run
+    def joint_step(*model):
+        with tf.device(GPU), tf.GradientTape() as tape:
+            tape.watch(model)
+            loss = joint_rnnt_loss(*model, *BATCH[1:], **options)
+            return loss, *tape.gradient(loss, model)
+
+    loss, grads = cupy_rnnt.joint_rnnt_loss_and_grad(*(a.astype(np.float64) for a in model), *BATCH[1:], **options)
+    for actual, expected in zip(joint_step(*map(tf.constant, model)), (loss, *grads), strict=True):
+        assert_close(actual.numpy(), expected)
+    assert {"join", "unjoin"} <= {launch.name for launch in double.launches}
+
+
+def test_backward_runs_where_forward_did(double, monkeypatch):
+    monkeypatch.setattr(_devices, "has_kernels", GPU.__eq__)
+    logits = tf.constant(BATCH.logits)
+    with tf.device(GPU), tf.GradientTape() as tape:
+        tape.watch(logits)
+        losses = rnnt_loss(logits, *BATCH[1:], blank=0, reduction="none")
+    with tf.device("CPU:0"):
+        assert_right((losses, tape.gradient(losses, logits)), BATCH)
+    assert double.launches[-1].name == "gradient"
+
+
+def test_backward_in_a_graph_runs_where_forward_did(monkeypatch):
+    """Every CPU has one name inside a py_function, so forward is given another."""
+    monkeypatch.setattr(_operators, "_DEVICES", [])
+    logits, places = tf.constant(BATCH.logits), mock.Mock(side_effect=_devices.entered)
+    monkeypatch.setattr(_devices, "entered", places)
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        losses = tf.function(lambda x: rnnt_loss(x, *BATCH[1:], blank=0, reduction="none"))(logits)
+    _operators._DEVICES[:] = [GPU]
+    assert_right((losses, tape.gradient(losses, logits)), BATCH)
+    assert [call.args == (GPU,) for call in places.call_args_list] == [False, True]
 
 
 def test_no_utterances():

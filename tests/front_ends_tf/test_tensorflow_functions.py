@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tracemalloc
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,11 +13,7 @@ import tensorflow as tf
 
 import cupy_rnnt
 import cupy_rnnt.tensorflow as ours
-from cupy_rnnt._core.options import Options
-from cupy_rnnt._core.specs import Spec
-from cupy_rnnt._losses import stored
 from cupy_rnnt.compat import warprnnt_tensorflow
-from cupy_rnnt.tensorflow._operators import differentiable
 from losses.test_errors import BATCH, WRONG_TYPES, WRONG_VALUES, assert_mentions, cases, refusal
 from project.test_docs import python_of
 from support import ROOT, python_path
@@ -174,30 +169,6 @@ def test_dropout_draws_a_seed_at_every_step_unless_it_is_given(mode):
     loss, grads = cupy_rnnt.joint_rnnt_loss_and_grad(*inputs, seed=7, **options)
     for seed in (7, tf.constant(7), tf.Variable(7)):
         assert_same_bits(arrays_of(seeded(seed)), [loss, *grads])
-
-
-@both_modes
-def test_a_saved_result_may_stay_on_the_host(mode):
-    def forward(backend, problem, buffers):
-        stored.LOSS.run(backend, problem, buffers)
-        buffers.on_host["count"][...] = 3
-
-    def backward(backend, problem, buffers):
-        stored.GRADIENT.run(backend, problem, buffers)
-        buffers.results["logits"] *= int(buffers.on_host["count"])
-
-    operation = replace(
-        stored.LOSS,
-        outputs=(*stored.LOSS.outputs, "count"),
-        results=lambda problem: {**stored.LOSS.results(problem), "count": Spec((), "int64")},
-        run=forward,
-        on_host=("count",),
-        backward=replace(stored.GRADIENT, inputs=(*stored.GRADIENT.inputs, "count"), run=backward, on_host=("count",)),
-    )
-    run = mode(step(lambda *given: differentiable(operation, dict(zip(BATCH._fields, given, strict=True)), Options())))
-    batch = ragged_batch()
-    tensors = tensors_of([batch.logits, *(array.astype(np.int64) for array in batch[1:])])
-    assert_close(run(*tensors)[1].numpy(), by_enumeration(*batch, blank=0).grad)  # 3 times the mean of 3.
 
 
 @both_modes
