@@ -72,7 +72,8 @@ def _call(operation: Operation[Any], given: Tensors, options: Options) -> dict[s
 
     types = [tf.as_dtype(spec.dtype) for spec in specs.values()]
     results = tf.py_function(run, list(given.values()), types, name=f"cupy_rnnt_{operation.name}")
-    return dict(zip(specs, results, strict=True))
+    # Or a persistent tape would differentiate the py_function itself, by way of the saved results.
+    return dict(zip(specs, map(tf.stop_gradient, results), strict=True))
 
 
 def _sketch(operation: Operation[Any], given: Tensors, options: Options) -> Specs:

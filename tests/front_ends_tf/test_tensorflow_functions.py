@@ -197,6 +197,18 @@ def test_a_persistent_tape_round_the_call(wrap):
         assert_close(tape.gradient(loss, logits).numpy(), by_enumeration(*BATCH, blank=0).grad)
 
 
+def test_a_persistent_tape_round_a_graph_of_the_fused_joiner():
+    inputs, options = joiner_inputs(), {"blank": 0, "activation": "tanh"}
+    model = tensors_of(inputs[:4])
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(model)
+        loss = tf.function(lambda *model: ours.joint_rnnt_loss(*model, *inputs[4:], **options))(*model)
+    for _ in range(2):
+        assert_same_bits(
+            arrays_of(tape.gradient(loss, model)), cupy_rnnt.joint_rnnt_loss_and_grad(*inputs, **options)[1]
+        )
+
+
 @both_modes
 def test_a_second_derivative_is_refused_only_when_it_is_asked_for(mode):
     logits, *transcripts = tensors_of(BATCH)
