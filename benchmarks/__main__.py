@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import csv
 import json
 import zipfile
 from collections.abc import Sequence
@@ -12,7 +13,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from benchmarks import chart, suites, tables
-from benchmarks.cases import MOST_UTTERANCES, Case, Result, speech_lengths
+from benchmarks.cases import Case, Result
+from benchmarks.lengths import speech_lengths
 from benchmarks.recorded import ARRAYS, recorded_case
 from benchmarks.runner import Runner
 from cupy_rnnt._core.options import ACTIVATIONS
@@ -61,15 +63,17 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options.recorded = _recorded(parser, options)
     try:
         options.speech = speech_lengths(options.lengths)
+    except UnicodeError:
+        parser.error(f"cannot use --lengths {options.lengths}: it is not UTF-8 text. Save it as CSV in UTF-8")
+    except ImportError as error:
+        parser.error(f"--lengths needs pandas, so pip install pandas: {error}")
+    except (OSError, ValueError, csv.Error) as error:
+        form = "Line 1 must be the header frames,tokens, and each other line must hold those two counts."
+        parser.error(f"cannot use --lengths {options.lengths}: {error}. {form}")
+    try:
         options.runs = [json.loads(path.read_text()) for path in options.chart_from or ()]
-    except KeyError:
-        parser.error(f"{options.lengths} must start with the line frames,tokens")
-    except (OSError, TypeError, ValueError) as error:
-        parser.error(f"cannot read --lengths or --chart-from: {error}")
-    if len(options.speech) < MOST_UTTERANCES:
-        parser.error(f"{options.lengths} has {len(options.speech)} utterances; give at least {MOST_UTTERANCES}")
-    if any(frames < 1 or tokens < 0 for frames, tokens in options.speech):
-        parser.error(f"every utterance of {options.lengths} needs at least 1 frame, and 0 or more tokens")
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read --chart-from: {error}")
     if not all(isinstance(run, dict) and {"machine", "quick", "rows"} <= run.keys() for run in options.runs):
         parser.error("--chart-from takes the results.json of earlier runs")
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,23 +14,6 @@ OURS = "cupy_rnnt"
 Lengths = tuple[tuple[int, int], ...]  # Each utterance's frames and tokens.
 Result = dict[str, Any]
 Sample = list[np.ndarray]  # The losses, and a part of each gradient.
-
-# Percentiles of LibriSpeech train-clean-100, as frames after 4x subsampling and BPE-500 tokens, from the table of
-# github.com/csukuangfj/transducer-loss-benchmarking (Apache-2.0). Stopping at the 95th leaves about half of a batch
-# as padding, as real batches do.
-_PERCENTILES, _FRAMES, _TOKENS = (0, 5, 50, 95), (31, 105, 343, 432), (2, 22, 71, 98)
-MOST_UTTERANCES = 64
-
-
-def speech_lengths(table: Path | None) -> Lengths:
-    """The first rows of a ``frames,tokens`` table, or else a seeded draw."""
-    if table is not None:
-        with table.open(newline="", encoding="utf-8-sig") as file:
-            return tuple((int(row["frames"]), int(row["tokens"])) for row in csv.DictReader(file))[:MOST_UTTERANCES]
-    ranks = np.random.default_rng(1).uniform(0, _PERCENTILES[-1], MOST_UTTERANCES)
-    return tuple(
-        (round(np.interp(r, _PERCENTILES, _FRAMES)), round(np.interp(r, _PERCENTILES, _TOKENS))) for r in ranks
-    )
 
 
 class Recording(NamedTuple):

@@ -1,61 +1,49 @@
-"""``python -m cupy_rnnt``: describe the installation, and check known values on each backend."""
+"""``python -m cupy_rnnt``: describe the installation, and check every kernel on each device."""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
-import math
 import platform
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 import cupy_rnnt
+from cupy_rnnt._core.interfaces import HostArray
 from cupy_rnnt._cuda import driver
-
-Compute = Callable[[Any], tuple[Any, Any]]
-
-# Two frames and one label, over the classes (blank, label, other). There are two paths: the label first,
-# with probability 0.3 * 0.6 * 0.8, and a blank first, with 0.5 * 0.7 * 0.8.
-_PROBABILITIES = np.array([[[[0.5, 0.3, 0.2], [0.6, 0.1, 0.3]], [[0.2, 0.7, 0.1], [0.8, 0.1, 0.1]]]])
-_TRANSCRIPTS = [[1]], [2], [1]
-_EARLY, _LATE = 0.144 / 0.424, 0.28 / 0.424
-_WEIGHTS = np.array([[[[_LATE, _EARLY, 0], [_EARLY, 0, 0]], [[0, _LATE, 0], [1, 0, 0]]]])
-_LOSS = -math.log(0.424)
-_GRAD = _PROBABILITIES * _WEIGHTS.sum(axis=-1, keepdims=True) - _WEIGHTS
-
-
-def _with_numpy(logits: Any) -> tuple[Any, Any]:
-    return cupy_rnnt.rnnt_loss_and_grad(logits, *_TRANSCRIPTS, blank=0)
+from cupy_rnnt._self_check import Call, Compute, faults, parts_of, with_arrays
 
 
 def _with_cupy(gpu: int) -> Compute:
-    def compute(logits: Any) -> tuple[Any, Any]:
-        with driver.cupy().cuda.Device(gpu):
-            loss, grad = _with_numpy(driver.cupy().asarray(logits))
-            return loss.get(), grad.get()
+    def compute(call: Call) -> list[HostArray]:
+        cupy = driver.cupy()
+        with cupy.cuda.Device(gpu):
+            return list(map(cupy.asnumpy, with_arrays(call, cupy.asarray)))
 
     return compute
 
 
 def _with_torch(device: str) -> Compute:
-    def compute(logits: Any) -> tuple[Any, Any]:
+    def compute(call: Call) -> list[HostArray]:
         import torch
 
-        from cupy_rnnt.torch import rnnt_loss
+        import cupy_rnnt.torch
 
-        tensor = torch.tensor(logits, device=device, requires_grad=True)
-        loss = rnnt_loss(tensor, *_TRANSCRIPTS, blank=0)
-        return loss.item(), torch.autograd.grad(loss, tensor)[0].cpu().numpy()
+        floats = [torch.tensor(array, device=device, requires_grad=call.is_loss) for array in call.floats]
+        function = getattr(cupy_rnnt.torch, call.function)
+        results = parts_of(function(*floats, *call.transcripts, blank=0, **call.options))
+        if call.is_loss:
+            results += torch.autograd.grad(results[0].sum(), floats)
+        return [result.numpy(force=True) for result in results]
 
     return compute
 
 
 def _backends() -> Iterator[tuple[str, Compute]]:
     """Print what is installed, and yield each backend that is there to be checked."""
-    yield "NumPy", _with_numpy
+    yield "NumPy", with_arrays
     if importlib.util.find_spec("torch") is None:
         print("PyTorch: not installed")
     else:
@@ -80,25 +68,14 @@ def _backends() -> Iterator[tuple[str, Compute]]:
         yield f"CuPy on GPU {gpu}", _with_cupy(gpu)
 
 
-def _fault(compute: Compute) -> str | None:
-    try:
-        loss, grad = compute(np.log(_PROBABILITIES).astype(np.float32) + 1)
-    except Exception as error:
-        return str(error)
-    distance = np.abs(grad - _GRAD).max()
-    if abs(loss - _LOSS) < 1e-5 and distance < 1e-5:
-        return None
-    return f"the loss is {float(loss):.6f} for a true {_LOSS:.6f}, and the gradient is off by {distance:.1e}"
-
-
 def main() -> int:
     argparse.ArgumentParser(prog="python -m cupy_rnnt", description=__doc__).parse_args()
     print(f"cupy_rnnt {cupy_rnnt.__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
     failed = False
     for name, compute in _backends():
-        fault = _fault(compute)
-        print(f"  {name}: " + ("ok" if fault is None else f"FAILED: {fault}"))
-        failed |= fault is not None
+        found = faults(compute)
+        print(f"  {name}: " + ("\n    ".join(["FAILED", *found]) if found else "ok"), flush=True)
+        failed |= bool(found)
     return int(failed)
 
 

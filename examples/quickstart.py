@@ -5,11 +5,14 @@
 
 The file holds targets [B, U], logit_lengths [B] and target_lengths [B], with either logits [B, T, U + 1, V],
 or the joiner's inputs: encoder_out [B, T, H], predictor_out [B, U + 1, H], weight [V, H] and, optionally, bias [V].
+It may also hold blank, activation and the loss's other options. Arrays that are not used are listed.
 """
 
 from __future__ import annotations
 
 import argparse
+import difflib
+import inspect
 import sys
 import time
 import zipfile
@@ -24,6 +27,7 @@ import cupy_rnnt
 
 TRANSCRIPTS = ["targets", "logit_lengths", "target_lengths"]
 JOINER = ["encoder_out", "predictor_out", "weight"]
+DEFAULTS = {"blank": 0, "activation": "tanh"}
 
 
 def array_library() -> tuple[ModuleType, str]:
@@ -53,44 +57,61 @@ def read_batch(path: Path) -> dict[str, Any]:
                 "this is not an .npz file. Write one with numpy.savez(path, logits=..., targets=..., ...)."
             )
     with np.load(path) as saved:
-        fused = "logits" not in saved and any(name in saved for name in JOINER)
-        names = [*(JOINER if fused else ["logits"]), *TRANSCRIPTS]
-        if missing := [name for name in names if name not in saved]:
+        keys = {key.strip().lower(): key for key in saved}
+        if len(keys) < len(saved):
+            raise ValueError(f"two of its names differ only in case: {', '.join(saved)}. Keep one.")
+        fused = "logits" not in keys and any(name in keys for name in JOINER)
+        if missing := [name for name in [*(JOINER if fused else ["logits"]), *TRANSCRIPTS] if name not in keys]:
             raise ValueError(f"it lacks {', '.join(missing)}; it has {', '.join(saved) or 'nothing'}. See --help.")
-        if fused and "bias" in saved:
-            names.append("bias")
-        batch = {}
-        for name in names:
-            try:
-                batch[name] = saved[name]
-            except ValueError as error:
-                raise ValueError(f"cannot read {name} ({error}). Save it as one padded array of numbers.") from None
-        return batch
+        loss = cupy_rnnt.joint_rnnt_loss if fused else cupy_rnnt.rnnt_loss
+        known = set(inspect.signature(loss).parameters) - {"reduction"}
+        if unused := [key for name, key in keys.items() if name not in known]:
+            print(f"Not used: {', '.join(unused)}")
+        for key in unused:
+            if meant := difflib.get_close_matches(key.lower(), known - keys.keys(), 1, cutoff=0.7):
+                raise ValueError(f"it has {key}, and no {meant[0]}. Rename {key}, or leave it out.")
+        return {name: read_array(saved, key) for name, key in keys.items() if name in known}
 
 
-def losses_and_gradients(batch: dict[str, Any], blank: int, activation: str) -> tuple[Any, dict[str, Any]]:
-    transcripts = [batch[name] for name in TRANSCRIPTS]
+def read_array(saved: Any, key: str) -> Any:
+    try:
+        array = saved[key]
+    except ValueError as error:
+        fix = "Save it as one padded array of numbers, or leave it out if it is None."
+        raise ValueError(f"cannot read {key} ({error}). {fix}") from None
+    if array.dtype == "V2":  # NumPy saves bfloat16 as two bytes with no type. They are the upper half of a float32.
+        array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return array.item() if array.ndim == 0 else array
+
+
+def with_flags(batch: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """The loss's arguments. The command line may repeat what the file says, but not contradict it."""
+    for name in ["blank"] if "logits" in batch else DEFAULTS:
+        if flags[name] is not None and not np.array_equal(batch.setdefault(name, flags[name]), flags[name]):
+            raise ValueError(f"its {name} is {batch[name]}, but --{name} is {flags[name]}. Give only one.")
+        batch.setdefault(name, DEFAULTS[name])
+    return batch
+
+
+def losses_and_gradients(batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if "logits" in batch:
-        losses, grad = cupy_rnnt.rnnt_loss_and_grad(batch["logits"], *transcripts, blank=blank, reduction="none")
+        losses, grad = cupy_rnnt.rnnt_loss_and_grad(**batch, reduction="none")
         return losses, {"logits": grad}
-    names = [*JOINER, "bias"]
-    losses, grads = cupy_rnnt.joint_rnnt_loss_and_grad(
-        *map(batch.get, names), *transcripts, blank=blank, activation=activation, reduction="none"
-    )
-    return losses, {name: grad for name, grad in zip(names, grads, strict=True) if grad is not None}
+    losses, grads = cupy_rnnt.joint_rnnt_loss_and_grad(**{"bias": None, **batch}, reduction="none")
+    return losses, {name: grad for name, grad in zip([*JOINER, "bias"], grads, strict=True) if grad is not None}
 
 
-def report(batch: dict[str, Any], blank: int, activation: str) -> None:
+def report(batch: dict[str, Any]) -> None:
     xp, device = array_library()
-    batch = {name: xp.asarray(array) for name, array in batch.items()}
+    batch = {name: xp.asarray(value) if isinstance(value, np.ndarray) else value for name, value in batch.items()}
     for _ in range(2):  # On a GPU the first call also compiles the kernels, so the second is the one to time.
         start = time.perf_counter()
-        losses, gradients = losses_and_gradients(batch, blank, activation)
+        losses, gradients = losses_and_gradients(batch)
         losses = losses.tolist()  # This waits for the GPU.
         seconds = time.perf_counter() - start
 
     print(f"Device: {device}")
-    print(f"Blank: class {blank}" + ("" if "logits" in batch else f"; joiner: {activation}"))
+    print(f"Blank: class {batch['blank']}" + ("" if "logits" in batch else f"; joiner: {batch['activation']}"))
     print("utterance  frames  labels        loss")
     rows = zip(batch["logit_lengths"].tolist(), batch["target_lengths"].tolist(), losses, strict=True)
     for b, (frames, labels, loss) in enumerate(rows):
@@ -104,13 +125,11 @@ def report(batch: dict[str, Any], blank: int, activation: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", nargs="?", type=Path, help="an .npz file; default: a made-up batch")
-    parser.add_argument("--blank", type=int, default=0, help="the blank's class, or -1 for the last; default: 0")
-    parser.add_argument(
-        "--activation", choices=["tanh", "relu", "sigmoid", "identity"], default="tanh", help="default: tanh"
-    )
+    parser.add_argument("--blank", type=int, help="the blank's class, or -1 for the last; default: 0")
+    parser.add_argument("--activation", help="the joiner's, such as relu; default: tanh")
     args = parser.parse_args()
     try:
-        report(read_batch(args.file) if args.file else made_up_batch(), args.blank, args.activation)
+        report(with_flags(read_batch(args.file) if args.file else made_up_batch(), vars(args)))
     except (OSError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         sys.exit(f"error: {args.file or 'the made-up batch'}: {getattr(error, 'strerror', None) or error}")
 

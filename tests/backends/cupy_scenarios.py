@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 import cupy_rnnt
-from cupy_rnnt._cuda import driver
-from support import cupy_double
+from cupy_rnnt._arrays import calls
+from cupy_rnnt._cuda import driver, kernels
+from cupy_rnnt._cuda.backend import CudaBackend
+from support import ROOT, cupy_double
 from support.cupy_double import on_device
 
 KERNELS = ["prepare", "score", "sweep", "finish", "gradient"]
@@ -304,13 +306,43 @@ def unusable_driver():
 
 def self_check():
     from cupy_rnnt.__main__ import main
+    from support.front_ends import GuardedArrays
+
+    class HostLibrary(GuardedArrays):
+        """NumPy in place of cuBLAS and CuPy's own kernels, which the double cannot run. The launches are CuPy's."""
+
+        def adopt(self, name, array):
+            return array.get() if hasattr(array, "get") else np.asarray(array)
+
+    def backend_for(gpu, real=calls.backend_for):
+        return real(gpu) if gpu is None else CudaBackend(HostLibrary(), driver.driver_for(gpu))
 
     sys.modules["torch"], sys.argv[1:] = None, []
-    with machine() as (_, double):
-        assert main() == 0
-        assert {launch.device for launch in double.launches} == {0, 1}
+    with machine(((8, 0), (8, 0))) as (_, double), mock.patch.object(calls, "backend_for", backend_for):
         double.fail_next_launch()
         assert main() == 1
+        assert {launch.name for launch in double.launches if launch.device == 1} == set(kernels.KERNELS)
+
+
+def cupy_arrays_cannot_capture_the_additive_joiner():
+    """The double has no handle for cuBLAS, so a matmul goes only as far as its first call, which names the stream."""
+    import torch  # noqa: F401  It loads the cuBLAS that CuPy 13 would not find.
+
+    from cupy_rnnt._cuda.device import CupyDevice
+
+    with machine() as (cupy, double):
+        from cupy_backends.cuda.libs import cublas
+
+        logits, *transcripts = make_batch()
+        arrays = [cupy.asarray(array.copy()) for array in (logits[:, :, 0], logits[:, 0], *transcripts)]
+        double.capturing = True
+        with (
+            cupy.cuda.Stream() as stream,
+            mock.patch.object(CupyDevice, "batched_matmul", lambda *_: cublas.setStream(0, stream.ptr)),
+            pytest.raises(NotImplementedError, match=r"cuBLAS.*capture"),
+        ):
+            cupy_rnnt.additive_rnnt_loss(*arrays, blank=0, check=False)
+    assert "additive joiner with tensors, but not with CuPy arrays" in (ROOT / "docs" / "behaviour.md").read_text()
 
 
 if __name__ == "__main__":

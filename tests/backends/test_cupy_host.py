@@ -57,6 +57,7 @@ def run(request, tmp_path_factory):
         "bad_buffers_for_the_gradient",
         "a_lender_that_refuses_streams",
         "values_out_of_range",
+        "cupy_arrays_cannot_capture_the_additive_joiner",
     ],
 )
 def test_calls(run, scenario):
@@ -87,6 +88,5 @@ def test_each_architecture_compiles_once_unless_its_cache_entry_is_damaged(run, 
 def test_the_self_check_reports_on_each_gpu(run):
     output = run("self_check")
     assert "GPU 1: Emulated sm_80, compute capability 8.0" in output
-    assert "CuPy on GPU 0: ok" in output
     assert "CuPy on GPU 0: FAILED" in output
-    assert output.count("CuPy on GPU 1: ok") == 2
+    assert "CuPy on GPU 1: ok" in output

@@ -3,18 +3,29 @@
 import contextlib
 import json
 import os
+import re
 import signal
+import subprocess
 import sys
 import time
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 
 from benchmarks import __main__ as command
 from benchmarks import steps, suites, tables
-from benchmarks.cases import OURS, Case, Entry, Peer, Row, speech_lengths
+from benchmarks.cases import OURS, Case, Entry, Peer, Row
+from benchmarks.inputs import make_inputs
+from benchmarks.lengths import speech_lengths
+from benchmarks.recorded import recorded_case
 from benchmarks.runner import Runner
+from cupy_rnnt import TDT
+from cupy_rnnt._cuda.kernels import KERNELS
+from cupy_rnnt.torch import rnnt_occupancy
+from support import ROOT
 
 CASE = Case(((9, 4), (6, 2)), 12)
 LOSS = Entry(OURS, "benchmarks.steps:loss")
@@ -102,6 +113,59 @@ def test_peaked_logits_occupy_about_a_tenth_of_the_cells(runner):
     assert 0.05 < runner.run("loss", Row("peaked", Case(((200, 70),), 40, peaked=True)))["occupied"] < 0.15
 
 
+@pytest.mark.parametrize(
+    ("topology", "least"), [("regular", 0.11), (TDT((0, 1, 2, 3, 4)), 0.06)], ids=["regular", "TDT"]
+)
+def test_a_trained_like_joiner_is_no_kinder_to_the_screen_than_a_real_one(topology, least):
+    """The screen's softmax is over a cell's own emissions. ``least`` is the share that it picks for Parakeet."""
+    case = Case(((340, 70),), 40, kind="joint", peaked=True, topology=topology)
+    _, floats, integers = make_inputs(case, "cpu")
+    logits, own = steps.joiner_logits(*floats).detach(), torch.zeros(71, case.shape[-1], dtype=torch.bool)
+    own[:, case.blank :] = own[range(70), integers[0][0]] = True
+    screened = rnnt_occupancy(logits.masked_fill(~own, -torch.inf), *integers, blank=case.blank, topology=topology)
+    assert least <= (screened > 1e-12).float().mean() < 1.5 * least
+
+
+def test_the_cells_of_an_untrained_joiner_are_all_counted_as_scored(runner):
+    record = runner.run("joint", Row("tiny", replace(CASE, kind="joint"), [Entry("fused", "benchmarks.steps:fused")]))
+    assert record["scored"] == 1
+    assert runner.gpu or "fused / matmul" in tables.section("joint", [record])
+
+
+@pytest.fixture
+def joiner_file(tmp_path):
+    """The speech example's joiner, whose blank is class 0, with a condition for each row."""
+    saved = dict(np.load(ROOT / "tests" / "vectors" / "trained_speech.npz"))
+    np.savez(tmp_path / "joiner.npz", **saved, condition=["own", "wrong", "own", "own"])
+    return tmp_path / "joiner.npz"
+
+
+def test_a_recorded_joiner_keeps_its_losses_and_can_be_cut(joiner_file):
+    def losses(classes):
+        case = recorded_case(joiner_file, "tanh", [], 0, ["wrong"], classes)
+        assert case.tokens == (classes or 17)
+        return steps.fused(make_inputs(case, "cpu"))()[0].detach().numpy()
+
+    true = np.load(joiner_file)["losses"][[0, 2, 3]]
+    np.testing.assert_allclose(losses(None), true, atol=4e-5)
+    assert ((losses(16) > 0) & (losses(16) < true + 4e-5)).all()  # A class fewer can only raise the others.
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "needs --durations"),
+        ("--durations --blank 0 --without right", "conditions: ['own', 'wrong']"),
+        ("--durations --blank 0 --classes 3", "--classes must lie between"),
+        ("--durations 0 1 2 3 4", "check --blank and --durations"),
+    ],
+)
+def test_the_command_explains_what_does_not_fit_a_recorded_joiner(joiner_file, capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        command.main(["--joiner", str(joiner_file), *arguments.split()])
+    assert message in capsys.readouterr().err
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_gradient_of_untouched_zeros_counts_in_full(runner):
     mostly_padding = Case(((100, 1), (1, 50)), 1000)
@@ -130,7 +194,7 @@ def test_the_command_writes_tables_json_and_a_chart(tmp_path, capsys, monkeypatc
 @pytest.mark.parametrize(
     ("flag", "text", "message"),
     [
-        ("--lengths", "frames,tokens\n" + "160,-1\n" * 64, "0 or more tokens"),
+        ("--lengths", "frames,tokens\n" + "160,-1\n" * 64, "line 2 has '-1' for tokens"),
         ("--chart-from", "{}", "results.json of earlier runs"),
         ("--output", "", "cannot make the folder"),
     ],
@@ -141,3 +205,63 @@ def test_the_command_explains_bad_files(tmp_path, capsys, flag, text, message):
     with pytest.raises(SystemExit):
         command.main([flag, str(tmp_path / "file")])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("Frames,Tokens", "{},{}"),
+        ("frames, tokens", "{}, {}"),
+        ("frames;tokens", "{};{}"),
+        ("frames\ttokens", "{}\t{}"),
+        ('"frames","tokens"', '"{}","{}"\r'),
+        ("frames,tokens", "{},{}\n   \n,"),
+        ("frames,tokens", "{}.0,{}.0"),
+        ("name,tokens,frames", "a,{1},{0}"),
+    ],
+)
+def test_a_table_of_lengths_reads_as_a_clean_one_does(tmp_path, header, row):
+    lengths = tuple((1290 + n, n) for n in range(64))
+    (tmp_path / "table.csv").write_text("\n".join([header, *(row.format(*pair) for pair in lengths)]))
+    assert speech_lengths(tmp_path / "table.csv") == lengths
+
+
+@pytest.mark.parametrize("line", [2, 70])
+@pytest.mark.parametrize("row", ["1,234,56", "12.5,3", "1.000,3", "0,3", "12", "many,3", "inf,3"])
+def test_a_bad_row_of_lengths_is_named_by_its_line(tmp_path, row, line):
+    lines = ["frames,tokens", "160,32", "", *["160,32"] * 70]
+    lines.insert(line - 1, row)
+    (tmp_path / "table.csv").write_text("\n".join(lines))
+    with pytest.raises(ValueError, match=rf"line {line}\b"):
+        speech_lengths(tmp_path / "table.csv")
+
+
+def check_gpu(folder, *arguments, status):
+    environment = os.environ | {"PYTHON": sys.executable, "CUPY_RNNT_COMMIT": "abc1234", "OMP_NUM_THREADS": "1"}
+    script = ["bash", ROOT / "scripts" / "check_gpu.sh", folder, "--rehearse", *arguments]
+    result = subprocess.run(script, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == status, result.stdout + result.stderr
+    return json.loads((folder / "check.json").read_text())
+
+
+def test_a_rehearsal_of_the_gpu_check_goes_on_past_a_failure(tmp_path):
+    choice = (
+        "test_gradients_go_only_where_they_are_needed"  # It is not among the sanitizer's tests, so that part fails.
+    )
+    report = check_gpu(tmp_path, "--parts", "memcheck", "tests", "benchmark", "-k", choice, "--suite", "host", status=1)
+    assert (report["commit"], report["rehearsal"], report["versions"]["numpy"]) == ("abc1234", True, np.__version__)
+    parts = report["parts"]
+    assert [parts[name]["outcome"] for name in ("memcheck", "tests", "benchmark")] == ["failed", "passed", "passed"]
+    assert set(parts["tests"]["tests"]) == {"passed"}
+    assert (
+        {"sweep", "unjoin"}
+        <= set(parts["tests"]["launches"])
+        == set(KERNELS) - set(parts["tests"]["kernels_not_launched"])
+    )
+    assert parts["benchmark"]["rows"][0]["results"][OURS]["over_empty"]["check=False"] > 0
+    assert re.search(r"step / empty step = [\d.]+ with check=False", (tmp_path / "benchmark.log").read_text())
+
+
+def test_the_gpu_check_ends_each_part_that_runs_out_of_time(tmp_path):
+    parts = check_gpu(tmp_path, "--seconds", "0.01", status=1)["parts"]
+    assert [part["outcome"] for part in parts.values()] == ["timed out"] * 4

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import soundfile
@@ -86,6 +87,24 @@ def test_quickstart_reads_joiner_inputs_and_logits(run):
     assert printed_losses(run("quickstart.py", "last.npz", "--blank", -1)) == pytest.approx(saved["losses"], abs=4e-5)
 
 
+def test_quickstart_uses_or_names_everything_in_the_file(run):
+    saved = dict(np.load(SPEECH))
+    assert "Not used: losses, alphabet\n" in run("quickstart.py", SPEECH)
+    floats = {name: saved[name].astype(ml_dtypes.bfloat16) for name in ("encoder_out", "predictor_out", "weight")}
+    transcripts = {name: saved[name] for name in ("logit_lengths", "target_lengths")} | {
+        "targets": saved["targets"] - 1
+    }
+    np.savez("own.npz", **floats, **transcripts, Bias=saved["bias"], blank=16, activation="relu", topology="modified")
+
+    encoder, predictor, weight = (array.astype(np.float64) for array in floats.values())
+    logits = np.maximum(encoder[:, :, None] + predictor[:, None], 0) @ weight.T + saved["bias"]
+    true = cupy_rnnt.rnnt_loss(logits, **transcripts, blank=16, topology="modified", reduction="none")
+    for flags in ((), ("--blank", 16)):
+        assert printed_losses(run("quickstart.py", "own.npz", *flags)) == pytest.approx(true, rel=1e-5)
+    with pytest.raises(SystemExit, match="its activation is relu, but --activation is tanh"):
+        run("quickstart.py", "own.npz", "--activation", "tanh")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -94,6 +113,10 @@ def test_quickstart_reads_joiner_inputs_and_logits(run):
         ({"targets": np.array([[1], [1, 2]], dtype=object)}, "cannot read targets"),
         ({"targets": [[7]]}, "targets"),
         ({"logit_lengths": [0.5]}, "logit_lengths"),
+        ({"blank_id": 2}, "has blank_id, and no blank"),
+        ({"Targets": [[2]]}, "differ only in case"),
+        ({"blank": np.array(None)}, "cannot read blank.*leave it out if it is None"),
+        ({"blank": [0, 1]}, "blank must be an integer"),
     ],
 )
 def test_quickstart_explains_bad_arrays(run, changes, message):

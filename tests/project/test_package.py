@@ -22,6 +22,7 @@ LAYERS = (
     ("_arrays", "tensorflow", "torch"),
     ("compat",),
     ("__init__",),
+    ("_self_check",),
     ("__main__",),
 )
 RUN_INSTALLED = """

@@ -1,0 +1,121 @@
+"""Calls that between them launch every kernel, and how their results compare with NumPy's in float64."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import cupy_rnnt
+from cupy_rnnt._core.interfaces import HostArray
+
+# Relative errors. In float16 a joiner's logits are rounded too, and not only the results.
+_TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
+
+
+class Call(NamedTuple):
+    title: str
+    function: str  # Its name in every front end.
+    floats: list[HostArray]
+    transcripts: list[HostArray]
+    options: dict[str, Any]
+
+    @property
+    def is_loss(self) -> bool:
+        return self.function.endswith("_loss")
+
+
+Compute = Callable[[Call], list[HostArray]]  # The results, and for a loss then its gradients.
+
+
+def parts_of(result: Any) -> list[Any]:
+    if isinstance(result, cupy_rnnt.Alignment):
+        return [result.frames, result.scores]
+    return [part for item in result for part in parts_of(item)] if isinstance(result, tuple) else [result]
+
+
+def with_arrays(call: Call, put: Callable[[Any], Any] = np.asarray) -> list[Any]:
+    function = getattr(cupy_rnnt, call.function + "_and_grad" * call.is_loss)
+    return parts_of(function(*map(put, (*call.floats, *call.transcripts)), blank=0, **call.options))
+
+
+def _known() -> tuple[Call, list[HostArray]]:
+    """Two frames and one label, over the classes (blank, label, other).
+
+    There are two paths: the label first, with probability 0.3 * 0.6 * 0.8, and a blank first, with 0.5 * 0.7 * 0.8.
+    """
+    probabilities = np.array([[[[0.5, 0.3, 0.2], [0.6, 0.1, 0.3]], [[0.2, 0.7, 0.1], [0.8, 0.1, 0.1]]]])
+    early, late = 0.144 / 0.424, 0.28 / 0.424
+    weights = np.array([[[[late, early, 0], [early, 0, 0]], [[0, late, 0], [1, 0, 0]]]])
+    logits, transcripts = np.log(probabilities).astype(np.float32) + 1, [np.array(x) for x in ([[1]], [2], [1])]
+    grad = probabilities * weights.sum(axis=-1, keepdims=True) - weights
+    return Call("a known loss", "rnnt_loss", [logits], transcripts, {}), [np.array(-math.log(0.424)), grad]
+
+
+def _trained_joiner(rng: np.random.Generator) -> tuple[list[HostArray], list[HostArray]]:
+    """Large enough for the screen, and sure enough of its alignment that the screen leaves most cells out."""
+    frames, labels, classes, size = 96, 40, 136, 16
+    targets, due = rng.integers(1, 5, (2, labels + 1)), np.arange(1, frames + 1) // 2
+    encoder, predictor = (rng.normal(0, 0.3, (2, length, size)) for length in (frames, labels + 1))
+    weight, bias = rng.normal(0, 0.1, (classes, size)), rng.normal(0, 0.1, classes)
+    # Unit 0 lowers the blank where a label is due, and each of the next four raises one label where it comes next.
+    encoder[..., 0], predictor[..., 0] = 4 * due.clip(max=[[labels], [labels - 7]]), -4 * np.arange(labels + 1) - 2
+    predictor[..., 1:5] = np.where(targets[..., None] == np.arange(1, 5), 3, -3)
+    weight[:5, :5], bias[:5] = np.diag([-4, 3, 3, 3, 3]), [7, 4, 4, 4, 4]
+    lengths = np.array([frames, frames - 9]), np.array([labels, labels - 7])
+    return [encoder, predictor, weight, bias], [targets[:, :-1].copy(), *lengths]
+
+
+def _calls() -> Iterator[Call]:
+    """More labels than a warp has threads, and rows that are not a whole number of vectors."""
+    rng = np.random.default_rng(0)
+    frames, labels, classes, size = 45, 34, 37, 24
+    transcripts = [rng.integers(1, classes - 3, (2, labels)), np.array([frames, 20]), np.array([labels, 5])]
+    logits = rng.standard_normal((2, frames, labels + 1, classes))
+    sides = [logits[:, :, 0], logits[:, 1]]
+    model = [*(side[..., :size] for side in sides), rng.normal(0, 0.3, (classes, size)), rng.standard_normal(classes)]
+    each: dict[str, Any] = {"reduction": "none"}
+    yield Call("the loss", "rnnt_loss", [logits], transcripts, each)
+    yield Call("TDT", "rnnt_loss", [logits], transcripts, each | {"topology": cupy_rnnt.TDT([0, 1, 2])})
+    yield Call("CTC", "ctc_loss", sides[:1], transcripts, each)
+    yield Call("alignment", "rnnt_align", [logits], transcripts, {})
+    yield Call("occupancy", "rnnt_occupancy", [logits], transcripts, {})
+    yield Call("the additive joiner", "additive_rnnt_loss", sides, transcripts, each)
+    each = each | {"activation": "tanh"}
+    yield Call("the fused joiner", "joint_rnnt_loss", model, transcripts, each | {"dropout": 0.1, "seed": 1})
+    band = {"band_starts": np.arange(frames) * [[labels - 3], [2]] // [[frames - 1], [19]], "band_width": 4}
+    yield Call("a band", "joint_rnnt_loss", model, transcripts, each | band)
+    yield Call("a trained joiner", "joint_rnnt_loss", *_trained_joiner(rng), each)
+
+
+@functools.cache
+def _rounded(dtype: str) -> list[tuple[Call, list[HostArray]]]:
+    calls = [
+        call._replace(title=f"{call.title} in {dtype}", floats=[array.astype(dtype, "C") for array in call.floats])
+        for call in _calls()
+    ]
+    return [(call, with_arrays(call._replace(floats=[x.astype(np.float64) for x in call.floats]))) for call in calls]
+
+
+def _fault(compute: Compute, call: Call, expected: list[HostArray]) -> str | None:
+    for number, (found, true) in enumerate(zip(compute(call), expected, strict=True)):
+        error = np.linalg.norm(found - true) / np.linalg.norm(true)
+        if not error <= (_TOLERANCES[call.floats[0].dtype.name] if true.dtype.kind == "f" else 0):
+            return f"{call.title}: {'a gradient' if call.is_loss and number else 'the result'} is off by {error:.1e}"
+    return None
+
+
+def faults(compute: Compute) -> list[str]:
+    """An error ends the check, since a device is seldom of use after one."""
+    found = []
+    try:
+        if fault := _fault(compute, *_known()):
+            found.append(fault)
+        for dtype in _TOLERANCES:
+            found += filter(None, (_fault(compute, *pair) for pair in _rounded(dtype)))
+    except Exception as error:
+        found.append(f"{type(error).__name__}: {error}")
+    return found

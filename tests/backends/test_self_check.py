@@ -1,0 +1,58 @@
+"""The calls of ``python -m cupy_rnnt``, on the emulator: they reach every kernel, and notice when one is wrong."""
+
+import functools
+
+import pytest
+
+from cupy_rnnt import _self_check
+from cupy_rnnt.__main__ import _with_torch
+from cupy_rnnt._cuda.kernels import KERNELS
+from cupy_rnnt._cuda.source import source_of
+from support import emulator
+from support.front_ends import as_cupy_passes, emulated_launch, on_emulator
+
+pytestmark = pytest.mark.skipif(not emulator.is_supported(), reason="needs the emulator")
+
+
+def faults_with(launch, compute=_self_check.with_arrays):
+    def emulated(call):
+        with on_emulator(launch=launch):
+            return compute(call)
+
+    return _self_check.faults(emulated)
+
+
+def test_every_kernel_is_launched_and_passes_in_both_types():
+    variants = set()
+
+    def launch(variant, *rest):
+        variants.add(variant)
+        emulated_launch(variant, *rest)
+
+    assert faults_with(launch, _with_torch("cpu")) == []
+    for name, kernel in KERNELS.items():
+        types = {variant.stored for variant in variants if variant.name == name}
+        assert types >= ({"float32", "float16"} if "stored" in kernel.compiled else {None}), name
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "reported"),
+    [
+        ("backtrace", "frames[u] = t;", "frames[u] = t + (u == 33);", "alignment"),
+        ("additive_weigh", "tokens / sums[index]", "1.001 * tokens / sums[index]", "additive joiner in float32"),
+    ],
+)
+def test_a_wrong_kernel_is_reported(name, right, wrong, reported):
+    @functools.cache
+    def planted(variant):
+        assert right in source_of(variant)
+        return emulator.Kernel(source_of(variant).replace(right, wrong), name)
+
+    def launch(variant, grid, threads, arguments, shared):
+        if variant.name != name:
+            return emulated_launch(variant, grid, threads, arguments, shared)
+        return planted(variant).launch(grid, (threads,), as_cupy_passes(arguments), shared)
+
+    found = faults_with(launch)
+    assert found
+    assert all(reported in fault and " is off by " in fault for fault in found), found
