@@ -79,16 +79,16 @@ def visited(case: Case, device: str) -> Result:
     step, counts = steps.fused(make_inputs(case, device)), collections.Counter()
     backend = type(_devices.backend_for(step.leaves[0]))
 
-    def counting(method: str, share: str) -> Any:
+    def counting(method: str, argument: str, share: str) -> Any:
         real = getattr(backend, method)
 
         def counted(*arguments: Any, **keywords: Any) -> Any:
-            counts[share] += len(inspect.signature(real).bind(*arguments, **keywords).arguments["rows"])
+            counts[share] += len(inspect.signature(real).bind(*arguments, **keywords).arguments[argument])
             return real(*arguments, **keywords)
 
         return mock.patch.object(backend, method, counted)
 
-    with counting("score", "scored"), counting("gradient", "occupied"):
+    with counting("score", "rows", "scored"), counting("unjoin", "cells", "occupied"):
         step()
     return {share: count / case.live_cells for share, count in counts.items()}
 

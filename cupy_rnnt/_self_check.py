@@ -33,7 +33,7 @@ Compute = Callable[[Call], list[HostArray]]  # The results, and for a loss then 
 
 def parts_of(result: Any) -> list[Any]:
     if isinstance(result, cupy_rnnt.Alignment):
-        return [result.frames, result.scores]
+        return [result.frames, result.scores, result.durations]
     return [part for item in result for part in parts_of(item)] if isinstance(result, tuple) else [result]
 
 
@@ -82,13 +82,16 @@ def _calls() -> Iterator[Call]:
     yield Call("TDT", "rnnt_loss", [logits], transcripts, each | {"topology": cupy_rnnt.TDT([0, 1, 2])})
     yield Call("CTC", "ctc_loss", sides[:1], transcripts, each)
     yield Call("alignment", "rnnt_align", [logits], transcripts, {})
+    yield Call("CTC alignment", "ctc_align", sides[:1], transcripts, {})
     yield Call("occupancy", "rnnt_occupancy", [logits], transcripts, {})
     yield Call("the additive joiner", "additive_rnnt_loss", sides, transcripts, each)
     each = each | {"activation": "tanh"}
     yield Call("the fused joiner", "joint_rnnt_loss", model, transcripts, each | {"dropout": 0.1, "seed": 1})
     band = {"band_starts": np.arange(frames) * [[labels - 3], [2]] // [[frames - 1], [19]], "band_width": 4}
     yield Call("a band", "joint_rnnt_loss", model, transcripts, each | band)
-    yield Call("a trained joiner", "joint_rnnt_loss", *_trained_joiner(rng), each)
+    trained = _trained_joiner(rng)
+    yield Call("a trained joiner", "joint_rnnt_loss", *trained, each)
+    yield Call("a trained joiner's alignment", "joint_rnnt_align", *trained, {"activation": "tanh"})
 
 
 @functools.cache

@@ -41,10 +41,10 @@ TESTS = (
 # Each kernel on both sides of every size at which it changes course, less the repeats in other types and tunings.
 SANITIZED = (
     "tests/backends/test_kernels.py",
-    "tests/losses/test_alignment.py::test_float_types",
     "tests/losses/test_joint_dropout.py::test_every_type_and_width_uses_that_mask",
     "tests/losses/test_screen.py::test_any_topology_options_mask_and_dropout",
     "tests/losses/test_timestamps.py::test_ctc_matches_enumeration",
+    "tests/backends/test_self_check.py::test_every_kernel_agrees_with_numpy",
 )
 SANITIZED_CHOICE = (
     "not (float64 or (float16 and not bfloat16) or misalignment or tuner or same_bits or just_overflow_a_block)"

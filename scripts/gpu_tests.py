@@ -32,13 +32,13 @@ def pytest_collection_modifyitems(config, items):
 def _count_launches(record_property):
     launch, counts = CudaBackend.launch, collections.Counter()
 
-    def counted(backend, name, /, *arguments, **keywords):
-        counts[name] += 1
-        return launch(backend, name, *arguments, **keywords)
+    def counted(backend, name, plan, stream, grid, /, *arguments, **keywords):
+        counts[name] += bool(grid[0])
+        return launch(backend, name, plan, stream, grid, *arguments, **keywords)
 
     with mock.patch.object(CudaBackend, "launch", counted):
         yield
-    record_property("launches", dict(counts))
+    record_property("launches", dict(+counts))
 
 
 def pytest_runtest_logreport(report):

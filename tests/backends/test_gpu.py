@@ -12,10 +12,8 @@ import torch
 
 import cupy_rnnt
 import cupy_rnnt.torch
-from cupy_rnnt.__main__ import _with_cupy, _with_torch
 from cupy_rnnt._core import dlpack
 from cupy_rnnt._cuda import driver
-from cupy_rnnt._self_check import faults
 from cupy_rnnt.compat import torchaudio as compat_torchaudio
 from cupy_rnnt.torch import _devices
 from support.front_ends import has_gpu
@@ -521,11 +519,6 @@ def test_the_fused_backward_widens_where_cublas_cannot_sum_halves_in_float32(mon
     monkeypatch.setattr(_devices, "_capability", lambda _: (7, 5))
     for found, true in zip(gradients(dtype), gradients(torch.float64), strict=True):
         assert relative_error(found, true) < 8 * ROUNDING[dtype]
-
-
-def test_every_kernel_agrees_with_numpy():
-    """The self-check's calls, in this process, where check_gpu.sh can sanitize and count them."""
-    assert faults(_with_cupy(0)) + faults(_with_torch("cuda")) == []
 
 
 def test_the_self_check_passes_on_every_gpu():

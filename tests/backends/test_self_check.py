@@ -1,17 +1,17 @@
-"""The calls of ``python -m cupy_rnnt``, on the emulator: they reach every kernel, and notice when one is wrong."""
+"""The calls of ``python -m cupy_rnnt``: they reach every kernel, and notice when one is wrong."""
 
 import functools
 
 import pytest
 
 from cupy_rnnt import _self_check
-from cupy_rnnt.__main__ import _with_torch
+from cupy_rnnt.__main__ import _with_cupy, _with_torch
 from cupy_rnnt._cuda.kernels import KERNELS
 from cupy_rnnt._cuda.source import source_of
 from support import emulator
 from support.front_ends import as_cupy_passes, emulated_launch, on_emulator
 
-pytestmark = pytest.mark.skipif(not emulator.is_supported(), reason="needs the emulator")
+needs_emulator = pytest.mark.skipif(not emulator.is_supported(), reason="needs the emulator")
 
 
 def faults_with(launch, compute=_self_check.with_arrays):
@@ -22,6 +22,18 @@ def faults_with(launch, compute=_self_check.with_arrays):
     return _self_check.faults(emulated)
 
 
+def test_every_kernel_agrees_with_numpy(backend):
+    computes = {"cupy": _with_cupy(0), "torch-cuda": _with_torch("cuda")}
+    compute = computes.get(backend.name, _with_torch("cpu") if backend.is_torch else _self_check.with_arrays)
+
+    def on_backend(call):
+        with backend.active():
+            return compute(call)
+
+    assert _self_check.faults(on_backend) == []
+
+
+@needs_emulator
 def test_every_kernel_is_launched_and_passes_in_both_types():
     variants = set()
 
@@ -35,6 +47,7 @@ def test_every_kernel_is_launched_and_passes_in_both_types():
         assert types >= ({"float32", "float16"} if "stored" in kernel.compiled else {None}), name
 
 
+@needs_emulator
 @pytest.mark.parametrize(
     ("name", "right", "wrong", "reported"),
     [
