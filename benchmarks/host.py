@@ -22,7 +22,7 @@ from benchmarks.inputs import make_inputs
 from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt.torch import _devices
 
-_REPEATS = 200
+_SHAPES = tuple(itertools.product(range(2, 6), range(12, 32), range(1, 7)))  # B, T and U.
 _STEPS = {
     "empty": ("padded", steps.nothing),
     "check=False": ("padded", functools.partial(steps.loss, check=False)),
@@ -55,6 +55,9 @@ class _IdleDriver:
     def post(self, stream: int) -> None:
         pass
 
+    def arrived(self) -> None:
+        pass
+
     def is_raised(self) -> bool:
         return False
 
@@ -84,10 +87,14 @@ def on_one_core() -> Iterator[None]:
         confine(cores)
 
 
-def against_an_empty_step(case: Case, device: str) -> Result:
+def _repeats(budget: float) -> int:
+    return min(3 + int(2000 * budget), len(_SHAPES))
+
+
+def against_an_empty_step(case: Case, device: str, budget: float) -> Result:
     """No shape comes twice, and the steps take turns, so that a change in the machine's speed reaches them all."""
     order, times = random.Random(0), {name: [] for name in _STEPS}
-    for batch, frames, labels in order.sample(list(itertools.product(range(2, 6), range(12, 32), range(1, 7))), 480):
+    for batch, frames, labels in order.sample(_SHAPES, _repeats(budget)):
         shaped = replace(case, lengths=((frames, labels),) * batch)
         inputs = {kind: make_inputs(replace(shaped, kind=kind), device) for kind in ("padded", "ctc")}
         ready = [(name, make(inputs[kind])) for name, (kind, make) in _STEPS.items()]
@@ -101,10 +108,10 @@ def against_an_empty_step(case: Case, device: str) -> Result:
     }
 
 
-def every_way(step: steps.Training, device: str) -> Result:
+def every_way(step: steps.Training, device: str, budget: float) -> Result:
     """Each pass on an idle device, and then whole steps back to back, by the host's clock and by the device's."""
-    forward, backward = [], []
-    for _ in range(_REPEATS):
+    forward, backward, repeats = [], [], _repeats(budget / 2)
+    for _ in range(repeats):
         meters.wait(device)
         start = time.perf_counter()
         losses = step.forward()
@@ -112,7 +119,7 @@ def every_way(step: steps.Training, device: str) -> Result:
         step.backward(losses)
         backward.append(1e3 * (time.perf_counter() - middle))
         forward.append(1e3 * (middle - start))
-    series = {"forward": forward, "backward": backward, "step by the clock": meters.series(step, _REPEATS, "cpu")}
-    series["step by events"] = meters.series(step, _REPEATS, device)
+    series = {"forward": forward, "backward": backward, "step by the clock": meters.series(step, repeats, "cpu")}
+    series["step by events"] = meters.series(step, repeats, device)
     figures = {f"{name}, us": 1e3 * statistics.median(times) for name, times in series.items()}
     return {"figures": figures | {"fastest step, us": 1e3 * min(series["step by the clock"])}}

@@ -146,23 +146,23 @@ def first_call(task: Task) -> Result:
 
 
 def host_ratios(task: Task) -> Result:
-    return host.against_an_empty_step(task.case, task.device)
+    return host.against_an_empty_step(task.case, task.device, task.budget)
 
 
 def stubbed_host_ratios(task: Task) -> Result:
     with host.launches_stubbed():
-        return host.against_an_empty_step(task.case, "cpu")
+        return host.against_an_empty_step(task.case, "cpu", task.budget)
 
 
 def host_times(task: Task) -> Result:
-    return host.every_way(_step(task), task.device)
+    return host.every_way(_step(task), task.device, task.budget)
 
 
 def host_times_on_one_core(task: Task) -> Result:
     step = _step(task)
     step()  # Starts autograd's thread.
     with host.on_one_core():
-        return host.every_way(step, task.device)
+        return host.every_way(step, task.device, task.budget)
 
 
 def host_times_on_one_thread(task: Task) -> Result:

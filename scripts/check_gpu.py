@@ -34,6 +34,7 @@ GRACE_SECONDS = 10
 TESTS = (
     "tests/backends/test_gpu.py",
     "tests/backends/test_kernels.py",
+    "tests/backends/test_self_check.py",
     "tests/losses",
     "tests/front_ends",
     "tests/drop_ins",

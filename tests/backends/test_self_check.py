@@ -51,7 +51,7 @@ def test_every_kernel_is_launched_and_passes_in_both_types():
 @pytest.mark.parametrize(
     ("name", "right", "wrong", "reported"),
     [
-        ("backtrace", "frames[u] = t;", "frames[u] = t + (u == 33);", "alignment"),
+        ("backtrace", "frames[label] = t;", "frames[label] = t + (label == 33);", "alignment"),
         ("additive_weigh", "tokens / sums[index]", "1.001 * tokens / sums[index]", "additive joiner in float32"),
     ],
 )
