@@ -9,7 +9,7 @@ from cupy_rnnt.__main__ import _with_cupy, _with_torch
 from cupy_rnnt._cuda.kernels import KERNELS
 from cupy_rnnt._cuda.source import source_of
 from support import emulator
-from support.front_ends import as_cupy_passes, emulated_launch, on_emulator
+from support.front_ends import all_backends, as_cupy_passes, emulated_launch, on_emulator
 
 needs_emulator = pytest.mark.skipif(not emulator.is_supported(), reason="needs the emulator")
 
@@ -22,13 +22,19 @@ def faults_with(launch, compute=_self_check.with_arrays):
     return _self_check.faults(emulated)
 
 
-def test_every_kernel_agrees_with_numpy(backend):
-    computes = {"cupy": _with_cupy(0), "torch-cuda": _with_torch("cuda")}
-    compute = computes.get(backend.name, _with_torch("cpu") if backend.is_torch else _self_check.with_arrays)
+COMPUTES = {
+    "emulator": _self_check.with_arrays,
+    "torch-emulator": _with_torch("cpu"),
+    "cupy": _with_cupy(0),
+    "torch-cuda": _with_torch("cuda"),
+}
 
+
+@pytest.mark.parametrize("chosen", [backend for backend in all_backends() if backend.name in COMPUTES], ids=repr)
+def test_every_kernel_agrees_with_numpy(chosen):
     def on_backend(call):
-        with backend.active():
-            return compute(call)
+        with chosen.active():
+            return COMPUTES[chosen.name](call)
 
     assert _self_check.faults(on_backend) == []
 
