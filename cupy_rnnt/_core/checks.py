@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from cupy_rnnt._core.problem import LOGITS, Problem, token_classes
 
+_FRAMEWORKS = ("cupy_rnnt", "torch", "tensorflow", "keras")
+
 Integers = NDArray[np.integer[Any]]
 Read = Callable[[str], Integers]  # Brings the input of that name to the host.
 
@@ -118,8 +120,8 @@ def _check_band_starts(band_starts: Integers, logit_lengths: Integers, max_label
 
 
 def warn(message: str) -> None:
-    """Warn at the caller's line, however deep in this package and PyTorch the check ran."""
+    """Warn at the caller's line, however deep in this package and a framework the check ran."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("cupy_rnnt", "torch"):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
