@@ -17,6 +17,7 @@ _READ_ONLY = 1  # A bit of DLManagedTensorVersioned.flags.
 # Offsets in bytes: of those flags, of the DLTensor behind each kind of capsule, and of two of its fields.
 _FLAGS, _TENSOR, _TYPE_CODE, _BYTE_OFFSET = 24, {b"dltensor": 0, b"dltensor_versioned": 32}, 20, 40
 _word_at = ctypes.c_uint64.from_address
+_words_at = (ctypes.c_uint64 * (_BYTE_OFFSET // 8 + 1)).from_address  # From a DLTensor's data to its byte offset.
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -48,7 +49,8 @@ def gpu_of(name: str, array: Any) -> int | None:
 def address_of(capsule: object) -> int:
     """Where the data behind a capsule that has no version starts."""
     tensor = _capsule_pointer(capsule, b"dltensor")
-    return _word_at(tensor).value + _word_at(tensor + _BYTE_OFFSET).value
+    words = _words_at(tensor)
+    return int(words[0] + words[-1])
 
 
 class Offer:

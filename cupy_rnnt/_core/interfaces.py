@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
@@ -60,11 +60,7 @@ class Device(Protocol[Array]):
     def batched_matmul(self, left: Array, right: Array) -> Array: ...
 
 
-class View(NamedTuple):
-    """Where an array lies in memory. Strides count elements."""
-
-    address: int
-    strides: tuple[int, ...]
+View = tuple[int, tuple[int, ...], str]  # An array's address, its strides in elements, and its type.
 
 
 class Gpu(Device[Array], Protocol[Array]):

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 FLOAT_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+# Negative for a signed type.
+INTEGER_SIZES = {f"{sign}int{8 * size}": size if sign else -size for sign in ("", "u") for size in (1, 2, 4, 8)}
 
 
 class Spec(NamedTuple):

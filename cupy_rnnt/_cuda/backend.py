@@ -10,15 +10,14 @@ from cupy_rnnt._core.interfaces import Array, Gpu, Joiner, Layer
 from cupy_rnnt._core.options import REDUCTIONS
 from cupy_rnnt._core.problem import TRANSCRIPTS, Problem
 from cupy_rnnt._core.records import PAIRS, GradientProblem, tie_tolerance
-from cupy_rnnt._core.specs import FLOAT_SIZES, sum_type
+from cupy_rnnt._core.specs import FLOAT_SIZES, INTEGER_SIZES, sum_type
 from cupy_rnnt._cuda import structs, tuning
 from cupy_rnnt._cuda.driver import Driver
 from cupy_rnnt._cuda.kernels import BLOCK, JOIN_LANES, SUMMING_ROWS
-from cupy_rnnt._cuda.lattice import Lattice
+from cupy_rnnt._cuda.lattice import Lattice, pack_batch
 from cupy_rnnt._cuda.ledger import CudaLedger, layer_fields
 from cupy_rnnt._cuda.plan import Plan, plan_for, plan_of
 
-_INTEGER_SIZES = {f"{sign}int{8 * size}": size if sign else -size for sign in ("", "u") for size in (1, 2, 4, 8)}
 _NO_INTEGERS = structs.Integers(0, 0, 0, 0)
 _BAND_FILL_BLOCKS = 16
 
@@ -48,9 +47,11 @@ class CudaBackend(Generic[Array]):
         **given: Any,
     ) -> None:
         if grid[0]:  # CuPy would run one block.
-            variant, converters = plan.kernels[name]
-            arguments = tuple([convert(given[parameter]) for parameter, convert in converters])
-            self.driver.launch(variant, grid, threads, arguments, shared, stream)
+            variant, in_order, converters = plan.kernels[name]
+            arguments = list(in_order(given))
+            for position, convert in converters:
+                arguments[position] = convert(arguments[position])
+            self.driver.launch(variant, grid, threads, tuple(arguments), shared, stream)
 
     def _address(self, buffer: Array | None) -> int:
         return 0 if buffer is None else self.device.address(buffer)
@@ -58,8 +59,8 @@ class CudaBackend(Generic[Array]):
     def _integers(self, array: Array | None) -> structs.Integers:
         if array is None:
             return _NO_INTEGERS
-        address, strides = self.device.view(array)
-        return structs.Integers(address, strides[0], strides[-1], _INTEGER_SIZES[self.device.spec(array).dtype])
+        address, strides, dtype = self.device.view(array)
+        return structs.Integers(address, strides[0], strides[-1], INTEGER_SIZES[dtype])
 
     def lattice(
         self, problem: Problem, transcripts: Mapping[str, Array], placed: Mapping[str, int] | None = None
@@ -117,7 +118,7 @@ class CudaBackend(Generic[Array]):
         rows = problem.rows if "records" in addresses or "weights" in addresses else 0
         if "occupancy" in addresses:  # It has a row for every cell, whatever the layout of the logits.
             rows = problem.batch * problem.max_frames * problem.width
-            batch = lattice.fields._replace(band_starts=0, first_rows=0, rows=rows, span=problem.width)
+            batch = pack_batch(lattice.fields._replace(band_starts=0, first_rows=0, rows=rows, span=problem.width))
         self._sweep(lattice, 2 if rows else 1, best)
         self.launch(
             "finish",
@@ -170,7 +171,7 @@ class CudaBackend(Generic[Array]):
         self.launch("gradient", plan, self.device.stream(), (-(-count // tile),), scaling=scaling, **rows)
 
     def _upstream(self, upstream: Array | None) -> dict[str, int]:
-        address, strides = (0, ()) if upstream is None else self.device.view(upstream)
+        address, strides, _ = (0, (), None) if upstream is None else self.device.view(upstream)
         return {"upstream": address, "upstream_stride": strides[0] if strides else 0}
 
     def _on_rows(self, name: str, lattice: Lattice[Array], threads: int, /, **given: Any) -> None:

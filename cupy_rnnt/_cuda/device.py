@@ -91,7 +91,7 @@ class CupyDevice:
         return int(self.cupy.cuda.get_current_stream().ptr)
 
     def view(self, array: CupyArray) -> View:
-        return View(array.data.ptr, tuple([stride // array.itemsize for stride in array.strides]))
+        return array.data.ptr, tuple([s // array.itemsize for s in array.strides]), halves.name_of(array.dtype)
 
     def address(self, array: CupyArray) -> int:
         return int(array.data.ptr)

@@ -12,7 +12,7 @@ from cupy_rnnt._cuda import structs
 from cupy_rnnt._cuda.plan import plan_of, workspace
 
 _NULL = dict.fromkeys(structs.Batch._fields[: structs.Batch._fields.index("rows")], 0)
-_pack_batch = structs.layout_of(structs.Batch).pack
+pack_batch = structs.layout_of(structs.Batch).pack
 
 
 class Lattice(Generic[Array]):
@@ -25,7 +25,7 @@ class Lattice(Generic[Array]):
         self.positions, self.memory = layout.positions, device.empty((size,), "uint8")
         base = device.address(self.memory)
         self.fields = batch_fields(problem, layout, {**{name: base + at for name, at in offsets.items()}, **placed})
-        self.batch = _pack_batch(self.fields)
+        self.batch = pack_batch(self.fields)
 
 
 def batch_fields(problem: Problem, layout: Skewed, addresses: dict[str, int]) -> structs.Batch:

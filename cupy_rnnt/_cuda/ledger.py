@@ -14,7 +14,7 @@ from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import chunk_gradient
 from cupy_rnnt._cuda import structs
 from cupy_rnnt._cuda.kernels import BLOCK, SCREEN_POSITIONS, SUMMING_ROWS, screen_frames
-from cupy_rnnt._cuda.lattice import Lattice, batch_fields
+from cupy_rnnt._cuda.lattice import Lattice, batch_fields, pack_batch
 from cupy_rnnt._cuda.plan import plan_of
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 # What a logit's square must stay below, with room for rounding. Only float16 overflows before a float32 square does.
 _ROOM = {"float16": 6e4**2}
-_pack_batch = structs.layout_of(structs.Batch).pack
 
 
 def layer_fields(device: Gpu[Array], layer: Layer[Array]) -> structs.Layer:
@@ -46,7 +45,7 @@ class CudaLedger(Generic[Array]):
 
     def _launch(self, name: str, blocks: int, **given: Any) -> None:
         if self.batch is None:
-            self.batch = _pack_batch(batch_fields(self.problem, Skewed(0, 0, 0, 0), self.placed))
+            self.batch = pack_batch(batch_fields(self.problem, Skewed(0, 0, 0, 0), self.placed))
         self.backend.launch(name, self.plan, self.stream, (blocks,), batch=self.batch, marks=self.at["marks"], **given)
 
     def lattice(self, transcripts: Mapping[str, Array]) -> Lattice[Array]:

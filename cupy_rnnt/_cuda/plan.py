@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,17 +15,18 @@ from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import FLOAT_SIZES
 from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.kernels import DOUBLE, INT, KERNELS, Variant
-from cupy_rnnt._cuda.structs import layout_of
+from cupy_rnnt._cuda.structs import Batch, layout_of
 from cupy_rnnt._cuda.tuning import Tuning
 
 # CuPy checks nothing: it hands a kernel a NumPy scalar's bytes and, fastest, a Python int as 64 bits.
-_CONVERTERS: dict[object, Callable[[Any], Any]] = {INT: np.int32, DOUBLE: np.float64}
+_CONVERTERS: dict[object, Callable[[Any], Any]] = {INT: functools.lru_cache(4096)(np.int32), DOUBLE: np.float64}
 _ALIGNMENT = 128
 
 
 class Planned(NamedTuple):
     variant: Variant
-    converters: tuple[tuple[str, Callable[[Any], Any]], ...]  # For each parameter, in the kernel's order.
+    in_order: Callable[[dict[str, Any]], tuple[Any, ...]]  # From the arguments by name.
+    converters: tuple[tuple[int, Callable[[Any], Any]], ...]  # By position, for those that need one.
 
 
 class Plan(NamedTuple):
@@ -54,7 +56,8 @@ def plan_for(
     kernels = {
         name: Planned(
             Variant(name, **{field: known[field] for field in kernel.compiled}),
-            tuple((parameter, _converter(kind)) for parameter, kind in kernel.parameters.items()),
+            operator.itemgetter(*kernel.parameters),
+            tuple((i, convert) for i, kind in enumerate(kernel.parameters.values()) if (convert := _converter(kind))),
         )
         for name, kernel in KERNELS.items()
     }
@@ -67,11 +70,10 @@ def plan_of(problem: Problem, viterbi: bool = False) -> Plan:
     return plan_for(tuning.CURRENT, problem.dtype, problem.real, problem.classes, problem.graph, activation, viterbi)
 
 
-def _converter(kind: str | type) -> Callable[[Any], Any]:
-    if not isinstance(kind, type):
-        return _CONVERTERS.get(kind, int)
-    pack = layout_of(kind).pack
-    return lambda fields: pack(fields) if isinstance(fields, tuple) else fields  # A lattice packs its Batch once.
+def _converter(kind: str | type) -> Callable[[Any], Any] | None:
+    if kind is Batch:  # A lattice packs it once, for all its kernels.
+        return None
+    return layout_of(kind).pack if isinstance(kind, type) else _CONVERTERS.get(kind)
 
 
 def workspace(problem: Problem, slots: int) -> tuple[dict[str, int], int]:

@@ -12,7 +12,7 @@ from cupy_rnnt._core import checks, halves, limits
 from cupy_rnnt._core.interfaces import Array, Backend, Device, HostArray, Lattice
 from cupy_rnnt._core.options import Options
 from cupy_rnnt._core.problem import TRANSCRIPTS, Problem
-from cupy_rnnt._core.specs import FLOAT_SIZES, Spec, Specs
+from cupy_rnnt._core.specs import FLOAT_SIZES, INTEGER_SIZES, Spec, Specs
 
 Described = TypeVar("Described")
 Taken = TypeVar("Taken", contravariant=True)
@@ -27,6 +27,9 @@ class Buffers(Generic[Array]):
     inputs: dict[str, Array]
     results: dict[str, Array]
     on_host: dict[str, HostArray]  # The inputs that came from there, and all that the operation keeps there.
+
+    def reader(self, device: Device[Array]) -> checks.Read:
+        return lambda name: self.on_host[name] if name in self.on_host else device.to_host(self.inputs[name])
 
 
 class Run(Protocol[Taken]):
@@ -66,16 +69,14 @@ def execute(
     device = backend.device
     problem, buffers = described(operation, device, given, options)
 
-    def read(name: str) -> HostArray:
-        return buffers.on_host[name] if name in buffers.on_host else device.to_host(buffers.inputs[name])
-
     checking = isinstance(problem, Problem) and problem.options.check
-    if isinstance(problem, Problem) and problem.packed:
-        problem = checks.measure_packed(problem, read, trim=not operation.returns_lattice)
-    if checking and not backend.queues:
-        checks.check_values(problem, read)
-    if isinstance(problem, Problem) and limits.cells(problem) > limits.LARGE_CELLS:
-        limits.check_large(operation.name, problem, backend.queues, read)
+    if isinstance(problem, Problem):
+        if problem.packed:
+            problem = checks.measure_packed(problem, buffers.reader(device), trim=not operation.returns_lattice)
+        if checking and not backend.queues:
+            checks.check_values(problem, buffers.reader(device))
+        if limits.cells(problem) > limits.LARGE_CELLS:
+            limits.check_large(operation.name, problem, backend.queues, buffers.reader(device))
 
     allocate = device.empty if backend.queues else device.zeros  # On a CPU, zeros cost nothing until they are touched.
     results = operation.results(problem)
@@ -92,7 +93,7 @@ def execute(
 
     # Kernels are safe on any values, so a GPU starts on them at once, and the host looks only if they found cause.
     if checking and backend.queues and backend.has_doubts():
-        checks.check_values(problem, read)
+        checks.check_values(problem, buffers.reader(device))
     return buffers
 
 
@@ -100,29 +101,31 @@ def described(
     operation: Operation[Described], device: Device[Array], given: Mapping[str, object], options: Options
 ) -> tuple[Described, Buffers[Array]]:
     """Take in the arrays, and check all that their types and shapes show."""
-    buffers: Buffers[Array] = Buffers({}, {}, {})
+    inputs: dict[str, Array] = {}
+    on_host: dict[str, HostArray] = {}
     specs: dict[str, Spec] = {}
     for name in operation.inputs:
         value = given.get(name)
         if value is None and (name in OPTIONAL_INPUTS or name == "upstream"):  # Without an upstream, it is 1.
             continue
-        array = device.adopt(name, value)
+        array: Any = device.adopt(name, value)
+        from_host = isinstance(array, np.ndarray)
         if name in operation.on_host:
-            buffers.on_host[name] = array if isinstance(array, np.ndarray) else device.to_host(array)
+            on_host[name] = array if from_host else device.to_host(array)
             continue
-        spec = Spec(array.shape, halves.name_of(array.dtype)) if isinstance(array, np.ndarray) else device.spec(array)
-        if name not in TRANSCRIPTS:
-            if operation.check is not None:
-                _check_floats(name, spec, device.gpu if isinstance(array, np.ndarray) else None)
-        elif not spec.dtype.startswith(("int", "uint")):
-            array = _empty_integers(name, spec, value)
-            spec = Spec(array.shape, "int64")
-        if isinstance(array, np.ndarray):
-            buffers.on_host[name], array = array, device.to_device(array)
-        buffers.inputs[name], specs[name] = array, spec
+        spec = Spec(array.shape, halves.name_of(array.dtype)) if from_host else device.spec(array)
+        if name in TRANSCRIPTS:
+            if spec.dtype not in INTEGER_SIZES:
+                array, from_host = _empty_integers(name, spec, value), True
+                spec = Spec(array.shape, "int64")
+        elif operation.check is not None:
+            _check_floats(name, spec, device.gpu if from_host else None)
+        if from_host:
+            on_host[name], array = array, device.to_device(array)
+        inputs[name], specs[name] = array, spec
     if operation.check is not None:
         operation.check(specs, options)
-    return operation.describe(specs, options), buffers
+    return operation.describe(specs, options), Buffers(inputs, {}, on_host)
 
 
 def _check_floats(name: str, spec: Spec, missing_from_gpu: int | None) -> None:

@@ -91,7 +91,7 @@ class GpuTensors:
 
     def adopt(self, name: str, array: Any) -> Tensor | HostArray:
         if array.device == self.place:
-            return array.detach() if array.requires_grad else array  # type: ignore[no-any-return]
+            return array  # type: ignore[no-any-return]  # Autograd is off wherever an operation runs on a leaf.
         dlpack.check_same_gpu(name, array.device.index if array.is_cuda else None, self.gpu)
         return _to_numpy(name, array)
 
@@ -107,11 +107,10 @@ class GpuTensors:
     def cast(self, array: Tensor, dtype: str) -> Tensor:
         return array if array.dtype == DTYPES[dtype] else array.to(DTYPES[dtype])
 
-    def is_contiguous(self, array: Tensor) -> bool:
-        return array.is_contiguous()
-
-    def contiguous(self, array: Tensor) -> Tensor:
-        return array.contiguous()
+    # PyTorch's own, with no Python frame round them.
+    is_contiguous = staticmethod(Tensor.is_contiguous)
+    contiguous = staticmethod(Tensor.contiguous)
+    address = staticmethod(Tensor.data_ptr)
 
     def assign(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
@@ -147,10 +146,7 @@ class GpuTensors:
         return _private.current_stream(self.place.index)
 
     def view(self, array: Tensor) -> View:
-        return View(array.data_ptr(), array.stride())
-
-    def address(self, array: Tensor) -> int:
-        return array.data_ptr()
+        return array.data_ptr(), array.stride(), NAMES[array.dtype]
 
     def share(self, floats: Tensor) -> int:
         return dlpack.address_of(to_dlpack(floats))  # A bare capsule: the handshake would involve CuPy's stream.

@@ -40,6 +40,7 @@ class Operator:
     def __init__(self, operation: Operation[Any]) -> None:
         self.operation, self.inputs, self.outputs = operation, operation.inputs, operation.outputs
         self.options = (*operation.options, *LATER_OPTIONS)
+        self.saves = "save" in self.options
         self.backward = None if operation.backward is None else _operator_for(operation.backward)
         self.saved = () if self.backward is None else self.backward.inputs[1:]
         self.visible = tuple(name for name in self.outputs if name not in self.saved)
@@ -52,7 +53,7 @@ class Operator:
         self.transformable = self._function(forward=self._transformed, setup_context=self._setup, jvp=_refuse_tangents)
 
     def __call__(self, given: Tensors, options: Options) -> dict[str, Tensor]:
-        ordered = [given.get(name) for name in self.inputs]
+        ordered = [*map(given.get, self.inputs)]
         tensors = [tensor for tensor in ordered if tensor is not None]
         if torch.compiler.is_compiling():
             # An exported program may be trained later.
@@ -62,14 +63,14 @@ class Operator:
             if _private.transformed(tensors):  # Under vmap, a tensor does not tell whether it trains.
                 results = self.transformable.apply(*ordered, _Whole(self._saving(options, True)))
                 return dict(zip(self.outputs, results, strict=True))
-            return self._dispatch(given, self._saving(options, _is_tracing() or _trains(tensors)))
+            return self._dispatch(given, self._saving(options, _private.is_tracing() or _trains(tensors)))
         if _trains(tensors):
-            results = self.direct.apply(*ordered, _Whole(self._saving(options, True)))
+            results = self.direct.apply(*ordered, given, options._replace(save=True) if self.saves else options)
             return dict(zip(self.visible, results, strict=True))
         return self._run(given, options)
 
     def _saving(self, options: Options, save: bool) -> Options:
-        return changed(options, save=True) if save and "save" in self.options else options
+        return changed(options, save=True) if save and self.saves else options
 
     def _run(self, given: Tensors, options: Options) -> dict[str, Tensor]:
         first = given[self.inputs[0]]
@@ -140,18 +141,17 @@ class Operator:
         grads = self._gradients(ctx, upstream)
         return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
-    # The two autograd functions, whose arguments are the tensors and then the options.
+    # The two autograd functions, whose arguments are the tensors, for autograd to see, and then the rest.
 
     def _function(self, **methods: Any) -> Any:
-        methods["backward"] = lambda ctx, upstream, *_: (*self._gradients(ctx, upstream), None)
+        methods["backward"] = self._flat_backward
         members = {name: staticmethod(method) for name, method in methods.items()} | {"generate_vmap_rule": True}
         return type(f"cupy_rnnt_{self.operation.name}", (torch.autograd.Function,), members)
 
     def _forward(self, ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *ordered, whole = arguments
-        given = dict(zip(self.inputs, ordered, strict=True))
-        results = self._run(given, whole.options)
-        self._remember(ctx, given, whole.options, results, self.visible)
+        *_, given, options = arguments
+        results = self._run(given, options)
+        self._remember(ctx, given, options, results, self.visible)
         return tuple([results[name] for name in self.visible])
 
     def _transformed(self, *arguments: Any) -> tuple[Tensor, ...]:
@@ -169,7 +169,7 @@ class Operator:
         if returned[1:]:
             ctx.mark_non_differentiable(*[results[name] for name in returned[1:]])
             ctx.set_materialize_grads(False)  # Or backward would be handed zeros the size of the records.
-        ctx.save_for_backward(*[results[name] if name in results else given[name] for name in self.saved])
+        ctx.save_for_backward(*[results[name] if name in results else given.get(name) for name in self.saved])
         ctx.options = options
 
     def _gradients(self, ctx: Any, upstream: Tensor | None) -> list[Tensor | None]:
@@ -192,21 +192,19 @@ def _refuse_tangents(ctx: Any, *tangents: Tensor | None) -> None:
     raise NotImplementedError("cupy_rnnt's losses have no forward-mode derivative: use backward or torch.func.grad.")
 
 
-def _is_tracing() -> bool:
-    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
-
-
 def _trains(tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
 
 
 def _observed(tensors: list[Tensor]) -> bool:
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.is_meta:
+            return True
     return (
-        any([type(tensor) not in _PLAIN or tensor.is_meta for tensor in tensors])
-        or torch.overrides.has_torch_function(tensors)
+        torch.overrides.has_torch_function(tensors)
         or _private.may_have_dispatch_mode()
         or _private.transformed(tensors)
-        or _is_tracing()
+        or _private.is_tracing()
     )
 
 

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # As Inductor gets it, in a tenth of the time.
 _transforms_active = getattr(torch._C, "_are_functorch_transforms_active", None)
 _mode_count = getattr(torch._C, "_len_torch_dispatch_stack", None)
+is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", None) or torch.jit.is_tracing  # type: ignore[attr-defined]
 _disable_dynamo = getattr(torch, "_disable_dynamo", None)  # The public one loads the whole compiler at once.
 
 

@@ -19,7 +19,6 @@ import cupy_rnnt
 import cupy_rnnt.torch
 from cupy_rnnt._arrays import calls
 from cupy_rnnt._core import halves
-from cupy_rnnt._core.interfaces import View
 from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._cuda.source import source_of
 from cupy_rnnt._numpy.device import NumpyDevice
@@ -64,7 +63,7 @@ class GuardedArrays(NumpyDevice):
         return 0
 
     def view(self, array):
-        return View(array.ctypes.data, tuple(stride // array.itemsize for stride in array.strides))
+        return array.ctypes.data, tuple(s // array.itemsize for s in array.strides), halves.name_of(array.dtype)
 
     def address(self, array):
         return array.ctypes.data
