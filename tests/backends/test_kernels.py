@@ -296,11 +296,11 @@ def test_the_screen_with_several_patches_slabs_tiles_and_blocks_of_classes(cuda_
     np.testing.assert_allclose(rounds, on_cpu, rtol=0.01)
 
 
-@pytest.mark.parametrize("place", [3, BLOCK + 3, 2 * BLOCK + 3])
-def test_the_screen_sees_a_nan_weight_in_any_round_of_a_thread(cuda_backend, place):
-    joint = trained_joint(classes=SEVERAL_BLOCKS)
+@pytest.mark.parametrize(("place", "unit"), [(3, 2 * WARP + 3), (BLOCK + 3, 3), (2 * BLOCK + 3, WARP + 3)])
+def test_the_screen_sees_a_nan_weight_in_any_round_of_a_thread(cuda_backend, place, unit):
+    joint = trained_joint(size=2 * WARP + 9, classes=SEVERAL_BLOCKS)
     joint.targets[joint.targets == place] = 0
-    joint.weight[place, -1] = np.nan
+    joint.weight[place, unit] = np.nan
     with screen.rounds_of_scoring() as rounds:
         assert np.isnan(cuda_backend.joint_rnnt_loss(*joint, blank=-1, activation="tanh"))
     assert rounds == [screen.live_cells(joint)]
@@ -312,7 +312,7 @@ def assert_additive_right(backend, lengths, classes, dtype=np.float32, family="r
     logits = batch.pop("logits")
     encoder, predictor = logits[:, :, 0].copy(), logits[:, 0].copy()
     encoder[:, ::2, 0] += gap
-    predictor[..., 1] += gap
+    predictor[..., 1 if family == "tdt" else -2] += gap  # In a long row, the peaks fall in different rounds.
     sides = {"encoder_logits": encoder.astype(dtype), "predictor_logits": predictor.astype(dtype)}
     exact = {name: side.astype(np.float64) for name, side in sides.items()}
     true_loss, true_grads = cupy_rnnt.additive_rnnt_loss_and_grad(**exact, **batch, reduction="none")

@@ -111,7 +111,8 @@ def test_rows_slots_labels_and_starts(banded):
     assert_close(execute(stored.OCCUPANCY, backend, given, OPTIONS).results["occupancy"][corner(occupancy)], occupancy)
     best = execute(stored.ALIGN, backend, given, OPTIONS).results
     true = cupy_rnnt.rnnt_align(*exact(small), blank=0, **band)
-    assert best["frames"][-1].tolist() == true.frames[0].tolist() + [-1] * (SIDE - 3)
+    for name in ("frames", "durations"):
+        assert best[name][-1].tolist() == getattr(true, name)[0].tolist() + [-1] * (SIDE - 3)
     assert_close(best["scores"][-1:], true.scores)
 
 

@@ -52,6 +52,14 @@ def test_any_blank_and_repeated_labels(backend, name, blank, label):
     assert_agree(additive(backend, inputs, **options), summed(inputs, **options))
 
 
+@pytest.mark.parametrize(("name", "blank"), [("regular", 0), ("constrained", 4), ("multiblank", 5), ("tdt", 2)])
+def test_a_label_that_is_the_blank(backend, name, blank):
+    inputs, options = random_sum(), {"topology": TOPOLOGIES[name], "blank": blank, "fastemit_lambda": 0.3}
+    inputs[2][...] = blank, 1
+    with pytest.warns(UserWarning, match="which is the blank"):
+        assert_agree(additive(backend, inputs, **options), summed(inputs, **options))
+
+
 @pytest.mark.parametrize(("reduction", "factor"), [("sum", 1), ("mean", 1 / 3), ("token_mean", 1 / 4)])
 def test_reductions(backend, reduction, factor):
     inputs = random_sum()
