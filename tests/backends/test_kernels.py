@@ -26,7 +26,7 @@ from cupy_rnnt._cuda.backend import _BAND_FILL_BLOCKS
 from cupy_rnnt._cuda.kernels import BLOCK
 from support import emulator, screen
 from support.front_ends import all_backends, emulated_launch, on_emulator
-from support.joint_reference import assert_agree, trained_joint
+from support.joint_reference import assert_agree, random_joint, trained_joint, unfused
 from support.reference import relative_error
 
 ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 0.0, "float64": 0.0}
@@ -275,6 +275,14 @@ def test_the_joiner_with_a_block_of_frames_or_labels(cuda_backend, activation):
     for length in [*around(BLOCK), SEVERAL_BLOCKS] if activation == "tanh" else [DEEPEST + 1]:
         assert_joiner_right(cuda_backend, DTYPES["float32"], length, 2, 5, activation)
         assert_joiner_right(cuda_backend, DTYPES["float32"], 2, length, 5, activation)
+
+
+def test_the_joiner_clears_every_unit_of_a_dropped_utterance(cuda_backend):
+    joint, weights = random_joint(size=WARP + 9), np.array([1, 0, 1], np.float32)
+    found = cuda_backend.joint_rnnt_loss_and_grad(
+        *joint, blank=-1, activation="tanh", reduction="none", grad_output=weights
+    )
+    assert_agree(found, unfused(joint, blank=-1, activation="tanh", weights=weights))
 
 
 @pytest.mark.parametrize("banded", [False, True], ids=["padded", "band"])

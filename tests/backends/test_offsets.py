@@ -9,13 +9,16 @@ import numpy as np
 import pytest
 
 import cupy_rnnt
+from cupy_rnnt._arrays import calls
 from cupy_rnnt._core import halves
 from cupy_rnnt._core.interfaces import Joiner
+from cupy_rnnt._core.ledger import TILE
 from cupy_rnnt._core.options import changed, parse_options
 from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.backend import CudaBackend
+from cupy_rnnt._cuda.kernels import BLOCK
 from cupy_rnnt._losses import additive, fused, stored
-from cupy_rnnt._losses.operation import execute
+from cupy_rnnt._losses.operation import described, execute
 from support import emulator, screen
 from support.expectations import assert_close
 from support.front_ends import EmulatedDriver, GuardedArrays, all_backends, emulated_launch
@@ -35,6 +38,7 @@ class SparseArrays(GuardedArrays):
         return emulator.sparse(tuple(shape), halves.dtype_of(dtype))
 
     def batched_matmul(self, left, right):
+        assert right[-1].any()  # With no exponentials, every cell would be computed directly, and be right.
         product = self.empty((*left.shape[:2], right.shape[2]), "float64")
         product[-1] = left[-1] @ right[-1]
         return product
@@ -159,9 +163,9 @@ def test_the_rows_of_one_block():
     assert execute(stored.LOSS, backend, given, changed(OPTIONS, from_log_probs=True)).results["loss"] == 255 * 128
 
 
-@pytest.mark.parametrize("gap", [0, 800])
-def test_the_additive_joiner(gap):
-    batch, classes, small = 2**22, 9, random_batch([6], [3], 9)
+@pytest.mark.parametrize(("batch", "gap"), [(2**22, 0), (2**22, 800), (2**24, 0)])
+def test_the_additive_joiner(batch, gap):
+    classes, small = 9, random_batch([6], [3], 9)
     sides = small.logits[:, :, 0] + np.float32(gap) * np.eye(9, dtype="f4")[0], small.logits[:, 0].copy()
     sides[1][..., 1] += gap
     given = {name: in_last(side, batch, SIDE, classes) for name, side in zip(additive.SIDES, sides, strict=True)}
@@ -177,6 +181,8 @@ def test_the_additive_joiner(gap):
     log_probs = logits - np.logaddexp.reduce(logits, axis=3, keepdims=True)
     emissions = execute(additive.EMISSIONS, backend, given, options).results["emissions"]
     np.testing.assert_allclose(emissions[-1, :6, :4, 1], log_probs[0, ..., 0], 1e-10, 1e-10)
+    if 2 * SIDE * batch >= 2**31:  # Backward has a block for each row of a side, which no grid can hold.
+        return
 
     weights = cupy_rnnt.rnnt_loss_and_grad(log_probs, *small[1:], blank=0, from_log_probs=True)[1]
     emissions[-1, :6, :4] = np.stack([weights[0, ..., 1:].sum(axis=2), weights[0, ..., 0]], axis=2)
@@ -229,14 +235,56 @@ def test_the_fused_joiners_layer():
     assert_close(loss, unfused(small, blank=-1, activation="tanh", from_log_probs=True)[0])
 
 
+def test_the_fused_joiners_frames_and_positions():
+    """The host's tally of so many utterances would be gigabytes, so this takes the pass apart."""
+    batch, small = 2**24, random_joint([6], [3])
+    given = transcripts(small, batch, SIDE - 1) | {"weight": small.weight, "bias": small.bias}
+    given |= {name: in_last(getattr(small, name), batch, SIDE, 6) for name in fused.MODEL[:2]}
+    backend = backend_running(lambda name, count: [range(count) if count < batch else last_of(batch, count)])
+    options = changed(OPTIONS, blank=-1, activation="tanh", from_log_probs=True)
+    forward = fused._Pass(backend, *described(fused.ALIGN, backend.device, given, options), None)
+    lattice = forward.ledger.lattice(given)
+    forward.ledger.screen(lattice, forward.joiner, forward.layer)
+    best = {"frames": emulator.sparse((batch, SIDE - 1), np.int64), "scores": emulator.sparse(batch, np.float32)}
+    backend.best_paths(lattice, best)
+    true = cupy_rnnt.joint_rnnt_align(*small.astype("f8"), blank=-1, activation="tanh", from_log_probs=True)
+    assert_close(best["scores"][-1:], true.scores)
+
+    joiner, cells = Joiner(given["encoder_out"], given["predictor_out"], "tanh", 0.5), np.arange(4)
+    cells += (batch - 1) * SIDE * SIDE
+    hidden, expected = np.empty((2, 4, 6), np.float32)
+    backend.join(joiner, cells, hidden)
+    calls.backend_for(None).join(joiner, cells, expected)
+    assert_close(hidden, expected)
+
+
 def test_the_fused_joiners_chunk_of_logits():
-    """With no labels every frame is on the one path, so the last frame's gradient is its own softmax's."""
     joint = random_joint([2**12 + 8], [0], size=1, classes=8)
     joint = joint._replace(weight=np.pad(30 * joint.weight, ((2**20 - 8, 0), (0, 0))), bias=None)
     by_rows = ("layer", "score", "rescore", "gradient")
     backend = backend_running(lambda name, count: [range(count - 1 if name in by_rows else 0, count)])
+    assert_last_frame_right(backend, joint)
+
+
+def test_the_fused_joiners_cells_of_one_utterance():
+    frames, width = 2**12 + 2, 2**20
+    joint, last_row = random_joint([frames], [0], size=1), (frames - 1) * width
+    joint = joint._replace(predictor_out=np.tile(joint.predictor_out, (1, width, 1)))
+
+    def blocks(name, count):
+        chosen = {"survey": [last_row // TILE], "list_rows": [last_row // TILE], "unjoin": [count - 1]}
+        chosen["finish"] = 0, 1, 1 + last_row // BLOCK
+        return [range(block, block + 1) for block in chosen[name]] if name in chosen else [range(count)]
+
+    assert_last_frame_right(backend_running(blocks), joint)
+
+
+def assert_last_frame_right(backend, joint):
+    """With no labels every frame is on the one path, so the last frame's gradient is its own softmax's."""
     grads = fused_step(backend, joint._asdict(), chunk_bytes=2**40, wanted=(True, False, False, False))[1]
-    last = joint._replace(encoder_out=joint.encoder_out[:, -1:], logit_lengths=[1])
+    last = joint._replace(
+        encoder_out=joint.encoder_out[:, -1:], predictor_out=joint.predictor_out[:, :1], logit_lengths=[1]
+    )
     np.testing.assert_allclose(grads["encoder_out"][:, -1:], unfused(last, blank=-1, activation="tanh")[1][0], 1e-4)
 
 
