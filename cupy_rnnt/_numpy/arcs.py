@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,8 +41,8 @@ class Trellis:
             ScoredArc(arc, table, self.nodes(table, self.margin * self.size, self.size)[:, :-1])
             for arc, table in zip(arcs, tables, strict=True)
         ]
-        fill = self._fill_ctc if graph.ctc else self._fill
-        pool.for_each(self.arcs, threads if tables.size > 4 * pool.BLOCK_ELEMENTS else 1, lambda a: fill(lattice, a))
+        fill = self._ctc_filler(lattice) if graph.ctc else functools.partial(self._fill, lattice)
+        pool.for_each(self.arcs, threads if tables.size > 4 * pool.BLOCK_ELEMENTS else 1, fill)
 
     def hop(self, arc: Arc) -> tuple[int, int]:
         """The levels, and the places along a level, that an arc crosses."""
@@ -80,13 +82,18 @@ class Trellis:
             b = np.flatnonzero((self.frame_counts >= arc.dt) & (self.ends >= arc.du))
             scores[b, self.frame_counts[b] - arc.dt, self.ends[b] - arc.du] = -np.inf
 
-    def _fill_ctc(self, lattice: Lattice, scored: ScoredArc) -> None:
-        emitted = ctc_emissions(lattice.columns[: self.width // 2 + 1, self.group, 0], scored.arc.du)
-        scores = np.empty((self.max_frames, self.batch, len(lattice.scores) + 1))
+    def _ctc_filler(self, lattice: Lattice) -> Callable[[ScoredArc], None]:
+        count = len(lattice.scores)
+        scores = np.empty((self.max_frames, self.batch, count + 1))
         scores[..., :-1], scores[..., -1] = lattice.scores[:, self.group, : self.max_frames, 0].T, -np.inf
-        places = np.where(emitted < 0, len(lattice.scores), emitted) + scores.shape[2] * np.arange(self.batch)[:, None]
-        scored.levels[: self.margin] = scored.levels[-1] = -np.inf
-        scores.reshape(self.max_frames, -1).take(places.reshape(-1), 1, scored.levels[self.margin : -1], "clip")
+
+        def fill(scored: ScoredArc) -> None:
+            emitted = ctc_emissions(lattice.columns[: self.width // 2 + 1, self.group, 0], scored.arc.du)
+            places = np.where(emitted < 0, count, emitted) + (count + 1) * np.arange(self.batch)[:, None]
+            scored.levels[: self.margin] = scored.levels[-1] = -np.inf
+            scores.reshape(self.max_frames, -1).take(places.reshape(-1), 1, scored.levels[self.margin : -1], "clip")
+
+        return fill
 
 
 def ctc_emissions(columns: Indices, step: int) -> Indices:

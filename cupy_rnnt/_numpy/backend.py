@@ -47,7 +47,9 @@ class NumpyBackend:
         places = lattice.live_rows() if rows is None else (np.arange(len(rows)), lattice.cells_of(rows))
         score(lattice, Rows(logits), *places, self.threads)
 
-    def sum_paths(self, lattice: Lattice, results: Mapping[str, Floats], best: bool = False) -> Floats:
+    def sum_paths(
+        self, lattice: Lattice, results: Mapping[str, Floats], best: bool = False, fewest_groups: int = 1
+    ) -> Floats:
         """Return log Z, or with ``best`` the best path's score."""
         problem = lattice.problem
         # Each result that has a row for each row of the logits, as [fields, rows] and as [fields, B, T, W].
@@ -71,7 +73,7 @@ class NumpyBackend:
                 records.write(lattice, block, weights, by_cell["records"])
 
         log_z = np.empty(problem.batch)
-        for group in _groups(problem):
+        for group in _groups(problem, fewest_groups):
             log_z[group] = self._weigh(lattice, group, write if by_cell or "occupancy" in results else None, best)
         if lattice.bad.any():
             _spoil(lattice, results.get("occupancy"), by_cell)
@@ -150,9 +152,9 @@ class NumpyBackend:
         hidden_layer.unjoin(joiner, cells, d_hidden, d_encoder, d_predictor, self.threads)
 
 
-def _groups(problem: Problem) -> Iterator[slice]:
+def _groups(problem: Problem, fewest: int = 1) -> Iterator[slice]:
     count = -(-problem.batch * (problem.max_frames + 1) * problem.width // _GROUP_NODES)
-    step = max(1, -(-problem.batch // max(count, 1)))
+    step = max(1, -(-problem.batch // max(count, fewest)))
     return (slice(start, min(start + step, problem.batch)) for start in range(0, problem.batch, step))
 
 

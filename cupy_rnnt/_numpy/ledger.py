@@ -30,7 +30,7 @@ from cupy_rnnt._numpy.rows import Floats, Indices, Rows
 from cupy_rnnt._numpy.score import log_softmax, normalisers
 from cupy_rnnt._numpy.screen import is_sure, screen
 
-Sum = Callable[[Lattice, Mapping[str, Floats], bool], Floats]
+Sum = Callable[[Lattice, Mapping[str, Floats], bool, int], Floats]
 
 
 class NumpyLedger:
@@ -38,6 +38,7 @@ class NumpyLedger:
 
     def __init__(self, problem: Problem, memory: Floats, threads: int, sum_paths: Sum) -> None:
         self.problem, self.threads, self.sum_paths = problem, threads, sum_paths
+        self.fewest_groups = 1
         parts = {name: memory[span] for name, span in sections_of(problem)[0].items()}
         batch, rows = problem.batch, problem.max_frames * problem.span
         self.choices = parts["choices"].view(np.int64).reshape(batch, 2 * tiles_of(problem))[:, :1]
@@ -63,6 +64,7 @@ class NumpyLedger:
         return self._tally(np.zeros(self.problem.batch))
 
     def screen(self, lattice: Lattice, joiner: Joiner[Floats], layer: Layer[Floats]) -> None:
+        self.fewest_groups = 2  # Beside a joiner worth screening a sweep is cheap, and this halves its memory.
         sure = is_sure(lattice, joiner, layer)
         screen(lattice, joiner, layer, np.flatnonzero(sure), self.threads)
         self._mark_live(
@@ -72,7 +74,7 @@ class NumpyLedger:
     def survey(self, lattice: Lattice, loss: Floats | None) -> Floats:
         problem, marks = self.problem, self.marks
         results = {"weights": self.weights.T} | ({} if loss is None else {"loss": loss, "factor": self.factor})
-        log_z = self.sum_paths(lattice, results, loss is None)
+        log_z = self.sum_paths(lattice, results, loss is None, self.fewest_groups)
         occupancy = self.weights[: problem.graph.token_emissions].sum(axis=0).reshape(marks.shape)
         if problem.options.fastemit_lambda:
             occupancy += problem.options.fastemit_lambda * self.weights[LABEL].reshape(marks.shape)

@@ -44,6 +44,7 @@ def emission_weights(
     after = np.ascontiguousarray(beta[b, t.start : t.stop + trellis.graph.reach])
     weights = np.zeros((trellis.graph.emissions, *before.shape), real)
     least = -86.0 if real == np.float32 else -707.0
+    floor = np.exp(np.full(1, least, real))
     for arc, _, scores in trellis.arcs:
         landing = after[:, arc.dt : arc.dt + before.shape[1], arc.du :]
         _, frames, width = landing.shape
@@ -51,9 +52,8 @@ def emission_weights(
         through += landing
         posterior = through.astype(real, copy=False)
         # Rounding in a huge loss must not become a huge gradient, and exp is twice as slow where it underflows.
-        representable = posterior > least
         np.exp(posterior.clip(least, 0, out=posterior), out=posterior)
-        posterior *= representable
+        posterior -= floor  # So that a forbidden arc gets exactly 0.
         for index, ahead in arc.terms:
             weights[index, :, :frames, ahead : ahead + width] += posterior
     return weights

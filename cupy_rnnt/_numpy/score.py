@@ -16,16 +16,14 @@ _SAFE_SUMS = 1e-15, 1e15
 def score(lattice: Lattice, logits: Rows, rows: Indices, cells: Indices, threads: int) -> None:
     """Score ``logits[rows[i]]`` as the cell ``cells[i]``."""
     problem, (_, frames, width) = lattice.problem, lattice.shape
-    table, all_scores = (array.reshape(len(array), -1) for array in (lattice.columns, lattice.scores))
+    all_scores = lattice.scores.reshape(len(lattice.scores), -1)
 
     def task(span: slice) -> None:
         chosen, where = rows[span], cells[span]
-        frame = where // width
-        utterances = frame // frames
-        columns = table.take(where + (utterances - frame) * width, axis=1)
-        picks = logits.pick(chosen, columns)  # A column of -1 reads some other logit.
-        picks[columns < 0] = -np.inf
         place = slice(where[0], where[-1] + 1) if where[-1] - where[0] == len(where) - 1 else where
+        columns = _columns(lattice, place)
+        picks = logits.pick(chosen, columns)  # A column of -1 reads some other logit.
+        np.copyto(picks, -np.inf, where=columns < 0)
         if problem.options.from_log_probs:
             scores = picks.astype(np.float64)
         else:
@@ -35,12 +33,24 @@ def score(lattice: Lattice, logits: Rows, rows: Indices, cells: Indices, threads
                 lattice.norms[0].reshape(-1)[place], lattice.norms[1].reshape(-1)[place] = peaks, 1 / sums
         if not scores.max() < np.inf:
             broken = ~(scores < np.inf).all(axis=0)
-            lattice.bad[utterances[broken]] = True
+            lattice.bad[where[broken] // (frames * width)] = True
             scores[:, broken] = -np.inf  # A NaN must not reach the other utterances that share the sweep.
         for target, emission in [(all_scores.T, scores.T)] if width == 1 else zip(all_scores, scores, strict=True):
             target[place] = emission
 
     pool.for_each_span(len(rows), 1 if problem.options.from_log_probs else logits.columns, threads, task)
+
+
+def _columns(lattice: Lattice, cells: slice | Indices) -> Indices:
+    """The classes [K, n] of these cells' emissions."""
+    (_, frames, width), table = lattice.shape, lattice.columns
+    if isinstance(cells, slice):  # Whole frames are copied faster than single cells are looked up.
+        first, skipped = divmod(cells.start, width)
+        whole: Indices = table.take(np.arange(first, -(-cells.stop // width)) // frames, axis=1)
+        return whole.reshape(len(table), -1)[:, skipped : skipped + cells.stop - cells.start]
+    frame = cells // width
+    columns: Indices = table.reshape(len(table), -1).take(cells + (frame // frames - frame) * width, axis=1)
+    return columns
 
 
 def normalisers(logits: Rows, rows: Indices, tokens: int) -> tuple[Floats, Floats]:

@@ -87,17 +87,16 @@ def _by_column(trellis: Trellis, climb: Floats, directions: int) -> list[Floats]
     """
     arc, _, scores = trellis.arcs[1]
     width, batch, nodes = climb.shape
-    frames, values = scores.shape[1], np.empty((directions, width, batch, nodes)).swapaxes(0, 1)
+    frames, values = scores.shape[1], np.empty((width, directions, batch, nodes))
     leaving, entering = values[..., : nodes - arc.dt], values[..., arc.dt :]
 
     def write_gains() -> None:
         """Each node starts as the score of the label that enters it."""
         values.fill(-np.inf)
-        gains = entering[1:, 0, :, :frames]
-        np.subtract(climb[:-1, :, :frames], climb[1:, :, arc.dt : arc.dt + frames], out=gains)
-        gains += scores.transpose(2, 0, 1)[:-1]
-        if directions == 2:
-            entering[1:, 1] = entering[:0:-1, 0, :, ::-1]
+        for direction in (entering[1:, 0], entering[:0:-1, -1, :, ::-1])[:directions]:
+            gains = direction[..., :frames]
+            np.subtract(climb[:-1, :, :frames], climb[1:, :, arc.dt : arc.dt + frames], out=gains)
+            gains += scores.transpose(2, 0, 1)[:-1]
 
     origins: dict[int, list[tuple[int, int, int]]] = {0: [(0, b, 0) for b in range(batch)]}
     if directions == 2:

@@ -53,7 +53,9 @@ def as_tensor(array: Tensor | HostArray, device: torch.device = _CPU) -> Tensor:
 
 def _to_numpy(name: str, tensor: Tensor) -> HostArray:
     """By way of an alias, because ``numpy()`` would mark the caller's storage as never to be resized again."""
-    on_host = tensor.detach().cpu()  # A device's failure is not the fault of the tensor's type.
+    on_host = (
+        tensor if tensor.is_cpu else tensor.detach().cpu()
+    )  # A device's failure is not the fault of the tensor's type.
     try:
         alias = from_dlpack(to_dlpack(on_host.resolve_neg()))
         return alias.view(torch.int16).numpy().view(BFLOAT16) if alias.dtype == torch.bfloat16 else alias.numpy()

@@ -140,7 +140,11 @@ def _drop_source_paths(script):
 
 def record(folder):
     drop_ins = [module.name for module in pkgutil.iter_modules(cupy_rnnt.compat.__path__, "cupy_rnnt.compat.")]
-    modules = ["cupy_rnnt", "cupy_rnnt.torch", *(name for name in drop_ins if "._" not in name and "tensorflow" not in name)]
+    modules = [
+        "cupy_rnnt",
+        "cupy_rnnt.torch",
+        *(name for name in drop_ins if "._" not in name and "tensorflow" not in name),
+    ]
     lines = [f"{json.dumps(name)}: {json.dumps(found)}" for name, found in signatures(modules).items()]
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     (folder / "schemas.json").write_text(json.dumps(schemas(), indent=1) + "\n")
