@@ -10,7 +10,8 @@ from torch import Tensor
 from cupy_rnnt._core.checks import warn
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._core.scalars import number, one_of
-from cupy_rnnt.torch._functional import Integers, as_tensor, rnnt_loss
+from cupy_rnnt.torch._deferred import Logits, loss_of
+from cupy_rnnt.torch._functional import Integers, as_tensor
 from cupy_rnnt.torch._private import untraced
 
 REDUCTIONS = ("none", "sum", "mean")
@@ -56,7 +57,7 @@ def _unflatten(flat: Tensor, label_lengths: Integers) -> Tensor:
 
 
 def warp_loss(
-    acts: Tensor,
+    acts: Logits,
     labels: Integers,
     act_lens: Integers,
     label_lens: Integers,
@@ -65,15 +66,17 @@ def warp_loss(
     fastemit_lambda: float = 0.0,
     clamp: float | None = None,
     topology: Topology = "regular",
+    *,
+    fastemit_scales_loss: bool = True,
 ) -> Tensor:
     """The loss as warp-transducer and its Numba descendants report it.
 
-    A reduced loss has shape (1,), and FastEmit scales the value by 1 + lambda but not the gradient.
+    A reduced loss has shape (1,), and in the descendants FastEmit scales the value by 1 + lambda.
     """
     if reduction is not None and reduction not in REDUCTIONS:
         warn(f"reduction={reduction!r} is not one of {REDUCTIONS}, and acts as 'none'.")
         reduction = None
-    loss = rnnt_loss(
+    loss = loss_of(
         acts,
         labels,
         act_lens,
@@ -84,6 +87,6 @@ def warp_loss(
         fastemit_lambda=fastemit_lambda,
         clamp=parse_clamp(clamp),
     )
-    if fastemit_lambda:
+    if fastemit_lambda and fastemit_scales_loss:
         loss = loss.add(loss.detach(), alpha=fastemit_lambda)
     return loss if loss.dim() else loss[None]

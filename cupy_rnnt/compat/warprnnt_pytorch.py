@@ -1,4 +1,4 @@
-"""The PyTorch binding of warp-transducer."""
+"""The PyTorch binding of warp-transducer, with the FastEmit of ESPnet's fork."""
 
 from __future__ import annotations
 
@@ -17,18 +17,25 @@ def rnnt_loss(
     label_lens: Integers,
     blank: int = 0,
     reduction: str | None = "mean",
+    fastemit_lambda: float = 0.0,
 ) -> Tensor:
-    """The loss of logits [B, T, U + 1, V]. ``"sum"`` and ``"mean"`` give shape (1,)."""
-    return warp_loss(acts, labels, act_lens, label_lens, blank, reduction)
+    """The loss of logits [B, T, U + 1, V]. ``"sum"`` and ``"mean"`` give shape (1,).
+
+    FastEmit changes the gradient only.
+    """
+    return warp_loss(acts, labels, act_lens, label_lens, blank, reduction, fastemit_lambda, fastemit_scales_loss=False)
 
 
 class RNNTLoss(nn.Module):
     """:func:`rnnt_loss` as a module."""
 
-    def __init__(self, blank: int = 0, reduction: str | None = "mean") -> None:
+    fastemit_lambda = 0.0  # For pickles that lack it.
+
+    def __init__(self, blank: int = 0, reduction: str | None = "mean", fastemit_lambda: float = 0.0) -> None:
         super().__init__()
         self.blank = blank
         self.reduction = reduction
+        self.fastemit_lambda = fastemit_lambda
 
     def forward(self, acts: Tensor, labels: Integers, act_lens: Integers, label_lens: Integers) -> Tensor:
-        return warp_loss(acts, labels, act_lens, label_lens, self.blank, self.reduction)
+        return rnnt_loss(acts, labels, act_lens, label_lens, self.blank, self.reduction, self.fastemit_lambda)

@@ -11,9 +11,10 @@ from cupy_rnnt.torch._functional import (
     rnnt_loss,
     rnnt_occupancy,
 )
-from cupy_rnnt.torch._modules import RNNTLoss
+from cupy_rnnt.torch._modules import JointRNNTLoss, RNNTLoss
 
 __all__ = [
+    "JointRNNTLoss",
     "RNNTLoss",
     "additive_rnnt_loss",
     "choose_band_starts",

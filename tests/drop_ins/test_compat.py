@@ -14,6 +14,7 @@ import cupy_rnnt.torch as native
 from cupy_rnnt.compat import (
     nemo,
     optimized_transducer,
+    speechbrain,
     torchaudio,
     warp_rnnt,
     warpctc_pytorch,
@@ -68,6 +69,16 @@ def test_warprnnt_pytorch_on_its_published_constants(load, case):
 
 def test_warprnnt_pytorch_module(load):
     check(load("numba_plain"), lambda reduction: warprnnt_pytorch.RNNTLoss(5, reduction))
+
+
+def test_fastemit_in_espnets_fork_changes_the_gradient_only(load):
+    vector = load("numba_fastemit")  # Numba's loss has the same gradient, and 1 + lambda times the value.
+    batch, options = vector.batch(), vector.pick("blank", "fastemit_lambda")
+    module = warprnnt_pytorch.RNNTLoss(reduction="mean", **options)
+    for loss in (module(*batch), warprnnt_pytorch.rnnt_loss(*batch, **options)):
+        assert_loss(loss, vector["loss_mean"] / 1.05)
+        assert_grad(grad_of(loss, batch[0]), vector["grad"] / 3)
+    assert warprnnt_pytorch.RNNTLoss().fastemit_lambda == 0
 
 
 @pytest.mark.parametrize("name", ["plain", "fastemit", "clamp"])
@@ -266,6 +277,45 @@ def test_warpctc(load, size_average, length_average, divisor):
         assert torch.equal(module(acts, same, frames, counts), loss)
 
 
+def test_warpctc_unreduced_as_in_espnets_fork(load):
+    vector = load("torch_ctc")
+    logits, targets, frames, counts = vector.batch()
+    batch = logits.transpose(0, 1), targets[live_labels(targets, counts)], frames, counts
+    assert_loss(warpctc_pytorch.CTCLoss(size_average=True, reduce=True)(*batch), vector["loss_sum"][None] / 4)
+    losses = warpctc_pytorch.CTCLoss(size_average=True, length_average=True, reduce=False)(*batch)
+    assert_loss(losses, vector["loss"][:, None])
+    assert_grad(grad_of(losses, logits), vector["grad"])
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "default"),
+    [(warprnnt_pytorch.RNNTLoss, "fastemit_lambda", 0), (warpctc_pytorch.CTCLoss, "reduce", True)],
+)
+def test_a_pickle_without_a_later_option_has_its_default(module, name, default):
+    old = module()
+    delattr(old, name)
+    assert getattr(pickle.loads(pickle.dumps(old)), name) == default
+
+
+@pytest.mark.parametrize(("reduction", "reduce"), [("none", torch.clone), ("sum", torch.sum), ("mean", torch.mean)])
+def test_speechbrain_reports_one_scale_and_differentiates_another(load, reduction, reduce):
+    vector = load("numba_plain")
+    logits, targets, frames, counts = vector.batch()
+    loss = speechbrain.transducer_loss(logits, targets, frames / frames.max(), counts / counts.max(), 5, reduction)
+    assert_loss(loss, reduce(vector["loss"] / frames))
+    assert_grad(grad_of(loss, logits), vector["grad"])
+
+
+def test_speechbrain_edges():
+    logits, whole = torch.zeros(2, 3, 2, 4), torch.ones(2)
+    logits[0, :, :, 1] = -torch.inf
+    losses = speechbrain.transducer_loss(logits.requires_grad_(), [[1], [1]], whole, whole, 0, "none")
+    assert losses.tolist() == pytest.approx([np.inf, -np.log(3 / 4**4) / 3])
+    assert grad_of(losses, logits).flatten(1).any(1).tolist() == [False, True]
+    with pytest.raises(ValueError, match=r"input_lens holds fractions.*got \[3, 2\]. Divide counts by 3"):
+        speechbrain.transducer_loss(logits, [[1], [1]], torch.tensor([3, 2]), whole, 0)
+
+
 def test_warpctc_small_cases(torch_backend):
     acts = torch_backend.put(np.float32([[[0.1, 0.6, 0.1, 0.1, 0.1]], [[0.1, 0.1, 0.6, 0.1, 0.1]]]))
     module = warpctc_pytorch.CTCLoss()
@@ -296,7 +346,8 @@ def test_mistaken_arguments_are_named():
 
 def test_every_module_exports_what_it_lists():
     names = [path.stem for path in Path(nemo.__file__).parent.glob("[a-z]*.py")]
-    assert len(names) == 9
+    names = [name for name in names if "tensorflow" not in name]  # That one has an environment of its own.
+    assert len(names) == 10
     for name in names:
         module = importlib.import_module(f"cupy_rnnt.compat.{name}")
         assert module.__all__

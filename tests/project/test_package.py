@@ -21,6 +21,7 @@ LAYERS = (
     ("_losses",),
     ("_arrays", "tensorflow", "torch"),
     ("compat",),
+    ("toolkits",),
     ("__init__",),
     ("_self_check",),
     ("__main__",),
@@ -152,7 +153,7 @@ def test_imports_point_one_way():
             library, part, *_ = (*name.split("."), "")
             message = f"{path.relative_to(ROOT)} imports {name}"
             assert library != "cupy" or path == package / "_cuda" / "driver.py", message
-            assert library != "torch" or own in ("torch", "compat", "__main__"), message
+            assert library != "torch" or own in ("torch", "compat", "toolkits", "__main__"), message
             if library == "cupy_rnnt":
                 part = part if part in parts else "__init__"
                 assert layer[part] < layer[own] or part == own or {own, part} == set(LAYERS[0]), message

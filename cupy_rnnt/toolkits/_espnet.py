@@ -1,0 +1,69 @@
+"""ESPnet's two transducer ASR models. Both give the result of ``joint_network`` to ``criterion_transducer``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from cupy_rnnt.compat.warprnnt_pytorch import RNNTLoss
+from cupy_rnnt.toolkits._drop_ins import twin_of
+from cupy_rnnt.toolkits._joiner import Joiner, Layers, deferring, fuse_joiners
+from cupy_rnnt.toolkits._mixins import Mixin, mix_in, require
+
+
+def fuse(model: Any) -> None:
+    if not getattr(model, "use_transducer_decoder", True):
+        raise TypeError(f"This {type(model).__name__} has no joint network. Fuse one built with decoder: transducer.")
+    if getattr(model, "use_k2_pruned_loss", False):
+        raise TypeError(
+            "A model with use_k2_pruned_loss cannot be fused. Turn that off to train on the exact loss, or keep it "
+            'and call cupy_rnnt.compat.install("k2").'
+        )
+    _fuse_parts(model)
+    mix_in(model, Model)
+
+
+def _fuse_parts(model: Any) -> list[Joiner]:
+    """Done at each step too, since the loss or the joiner may have been replaced."""
+    require(model, "criterion_transducer")
+    if model.criterion_transducer is None:  # asr_transducer's model makes it at the first step.
+        require(model, "fastemit_lambda")
+        loss: Any = RNNTLoss(reduction="mean", fastemit_lambda=model.fastemit_lambda)
+    else:
+        loss = twin_of(model.criterion_transducer)
+    joiners = fuse_joiners(model, "joint_network", Joint)
+    model.criterion_transducer = loss
+    return joiners
+
+
+class Model(Mixin):
+    OVERRIDES = ("forward",)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with deferring(_fuse_parts(self)):
+            return super().forward(*args, **kwargs)
+
+
+class Joint(Joiner):
+    OVERRIDES = ("forward",)
+    KIND = "espnet2.JointNetwork"
+    FORMULA = ("forward",)
+    PARTS = ("lin_enc", "lin_dec", "lin_out")
+    NEEDS = ("joint_activation",)
+
+    def layers(self: Any) -> Layers:
+        return Layers(self.joint_activation, self.lin_out)
+
+    def projected(self: Any, encoded: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
+        return self.lin_enc(encoded), self.lin_dec(predicted)
+
+    def stored(self, encoded: Tensor, predicted: Tensor) -> Tensor:
+        logits: Tensor = super().forward(encoded[:, :, None], predicted[:, None])
+        return logits
+
+    def forward(self, enc_out: Tensor, dec_out: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # A validation step also decodes, with fewer axes.
+        if self._deferring and enc_out.dim() == 4 and not args and not kwargs:
+            return self.logits(enc_out.squeeze(2), dec_out.squeeze(1))
+        return super().forward(enc_out, dec_out, *args, **kwargs)

@@ -1,0 +1,98 @@
+"""Changing one module's methods by giving it a subclass of the same name.
+
+Unlike methods set on the instance, that survives copying and ``DataParallel``. Unlike hooks, it is seen by peft, which
+calls ``forward`` directly. Checkpoints that record the class's name record the toolkit's.
+"""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+_SUBCLASSES: dict[tuple[type, type], type[nn.Module]] = {}
+
+
+class Mixin(nn.Module):
+    """Its methods override those of a toolkit's class, and reach them through ``super()``."""
+
+    OVERRIDES: tuple[str, ...] = ()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        made = super().__reduce_ex__(protocol)
+        parts = vars(type(self)).get("_made_from")
+        return (empty_instance, parts, *made[2:]) if parts else made
+
+
+def name_of(cls: type) -> str:
+    """Its package and its name, which last longer than the path between them."""
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+
+
+def lineage(module: object) -> list[str]:
+    return [name_of(cls) for cls in type(module).__mro__]
+
+
+def own_classes(module: nn.Module) -> list[type]:
+    """A module's classes without those that are added here, the most derived first."""
+    classes: Any = type(module).__mro__
+    added = [vars(cls)["_made_from"][0] for cls in classes if "_made_from" in vars(cls)]
+    return [cls for cls in classes if "_made_from" not in vars(cls) and not any(issubclass(a, cls) for a in added)]
+
+
+def moved(module: nn.Module, what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{type(module).__name__} cannot be fused: {what}. It differs from the versions that docs/toolkits.md lists. "
+        "Use one of those, or call cupy_rnnt.torch.JointRNNTLoss yourself."
+    )
+
+
+def require(module: nn.Module, *names: str) -> None:
+    for name in names:
+        if not hasattr(module, name):
+            raise moved(module, f"it has no attribute {name!r}")
+
+
+def mix_in(module: nn.Module, mixin: type[Mixin]) -> None:
+    if isinstance(module, mixin):
+        return
+    # The hooks of a device map call the method that they saved. Any other wrapper would hide ours.
+    hooked = "_old_forward" in vars(module)
+    for name in mixin.OVERRIDES:
+        require(module, name)
+        if name in vars(module) and not (hooked and name == "forward"):
+            raise RuntimeError(
+                f"{type(module).__name__} cannot be fused: its {name} has been replaced on the instance. "
+                "Call fuse before whatever wraps the model, such as a Trainer."
+            )
+    module.__class__ = _subclass(mixin, type(module))
+    if hooked:
+        vars(module)["_old_forward"] = types.MethodType(type(module).forward, module)
+
+
+def _subclass(mixin: type[Mixin], base: type[nn.Module]) -> type[nn.Module]:
+    if (mixin, base) in _SUBCLASSES:
+        return _SUBCLASSES[mixin, base]
+    namespace = {name: _signed_as(getattr(mixin, name), getattr(base, name)) for name in mixin.OVERRIDES}
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    made = type(base.__name__, (mixin, base), {**namespace, **names, "_made_from": (mixin, base)})
+    return _SUBCLASSES.setdefault((mixin, base), made)
+
+
+def _signed_as(method: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Trainers read a method's parameters. ``functools.wraps`` would also let them unwrap it, and so unfuse it."""
+
+    def signed(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    signed.__name__, signed.__doc__ = method.__name__, original.__doc__
+    vars(signed)["__signature__"] = inspect.signature(original)
+    return signed
+
+
+def empty_instance(mixin: type[Mixin], base: type[nn.Module]) -> nn.Module:
+    """Pickles of fused models name this function."""
+    return object.__new__(_subclass(mixin, base))
