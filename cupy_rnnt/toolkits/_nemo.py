@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import torch
@@ -12,9 +13,15 @@ from cupy_rnnt.toolkits._joiner import Joiner, Layers, Unfusable, deferring, fus
 from cupy_rnnt.toolkits._mixins import Mixin, lineage, mix_in, require
 from cupy_rnnt.torch._affine import is_intercepted
 
+_UTILITIES = importlib.import_module("nemo.utils.model_utils")
+
 
 def fuse(model: Any) -> None:
     _fuse_parts(model)
+    # NeMo sets a wrapped training_step on each instance, which would hide ours. Ours applies that wrapper itself.
+    wrapper = getattr(vars(model).get("training_step"), "_self_wrapper", None)
+    if getattr(wrapper, "__name__", "") == "wrap_training_step":
+        del model.training_step
     mix_in(model, Model)
 
 
@@ -38,7 +45,7 @@ class Model(Mixin):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         original: Any = super()
         with deferring(_fuse_parts(self)):
-            return original.training_step(*args, **kwargs)
+            return _UTILITIES.wrap_training_step(original.training_step)(*args, **kwargs)
 
     def validation_pass(self, *args: Any, **kwargs: Any) -> Any:
         original: Any = super()
