@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jiwer
-import librosa
 import numpy as np
+import soxr
 import torch
 from peft import LoraConfig, get_peft_model
 from speech_data import Corpus, DataError, Utterance, load
@@ -40,7 +40,7 @@ class Step(NamedTuple):
 
 
 def resampled(utterance: Utterance, rate: int) -> Utterance:
-    return Utterance(librosa.resample(utterance.samples, orig_sr=utterance.rate, target_sr=rate), rate, utterance.text)
+    return Utterance(soxr.resample(utterance.samples, utterance.rate, rate), rate, utterance.text)
 
 
 def draw_clip(corpus: Corpus, rng: random.Random, rate: int, seconds: float) -> Utterance:

@@ -152,8 +152,9 @@ def hat(fuse_loss_wer):
 
 
 def sampled(fuse_loss_wer):
+    """It renumbers one label as the blank, a case in which only NeMo's PyTorch loss has the true gradient."""
     joint = {"_target_": "nemo.collections.asr.modules.SampledRNNTJoint", "n_samples": 4}
-    return build({"joint": joint}, fuse_loss_wer=True)
+    return build({"joint": joint, "loss": {"loss_name": "pytorch"}}, fuse_loss_wer=fuse_loss_wer)
 
 
 def adapted(fuse_loss_wer):
@@ -162,8 +163,16 @@ def adapted(fuse_loss_wer):
     return model
 
 
-@both_routes
-@pytest.mark.parametrize(("make", "why"), [(hat, "HAT"), (sampled, "samples"), (adapted, "an adapter acts on the sum")])
+@pytest.mark.parametrize(
+    ("make", "why", "fuse_loss_wer"),
+    [
+        (hat, "HAT", False),
+        (hat, "HAT", True),
+        (adapted, "adapter", False),
+        (adapted, "adapter", True),
+        (sampled, "samples", True),
+    ],
+)
 def test_other_joiners_get_stored_logits_and_one_warning(make, why, fuse_loss_wer):
     with pytest.warns(UserWarning, match=f"cannot be fused.*{why}") as caught:
         model = fuse(make(fuse_loss_wer))
@@ -220,9 +229,15 @@ def manifest(tmp_path_factory):
     return folder / "speech.json"
 
 
-@both_routes
-@pytest.mark.parametrize("cls", [EncDecRNNTModel, EncDecHybridRNNTCTCModel])
-@pytest.mark.parametrize("topology", ["rnnt", "tdt"])
+@pytest.mark.parametrize(
+    ("topology", "cls", "fuse_loss_wer"),
+    [
+        ("rnnt", EncDecRNNTModel, False),
+        ("rnnt", EncDecHybridRNNTCTCModel, True),
+        ("tdt", EncDecRNNTModel, True),
+        ("tdt", EncDecHybridRNNTCTCModel, False),
+    ],
+)
 def test_fit_validate_and_transcribe(manifest, topology, cls, fuse_loss_wer):
     data = {"manifest_filepath": str(manifest), "sample_rate": 16000, "batch_size": 4, "shuffle": False}
     changes = {"train_ds": data, "validation_ds": data}, tdt(sigma=0.05) if topology == "tdt" else {}

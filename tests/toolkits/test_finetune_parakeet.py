@@ -1,0 +1,76 @@
+"""The Parakeet example, on a tiny random model."""
+
+import json
+import runpy
+import sys
+
+import numpy as np
+import peft
+import pytest
+import soundfile
+import tokenizers
+import transformers
+from fusing import LatticeWatch
+from parakeets import parakeet
+
+from support import ROOT
+
+PIECES = ["<unk>", "zero", "<pad>", "one", "two", "three", "four", "five", "six", "seven", "<blank>"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parakeet")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({piece: n for n, piece in enumerate(PIECES)}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    special = {"unk_token": "<unk>", "pad_token": "<pad>", "extra_special_tokens": ["<blank>"]}
+    tokenizer = transformers.ParakeetTokenizer(tokenizer_object=words, **special)
+    processor = transformers.ParakeetProcessor(transformers.ParakeetFeatureExtractor(feature_size=16), tokenizer)
+    processor.save_pretrained(folder / "model")
+    parakeet("TDT").save_pretrained(folder / "model")
+
+    (folder / "digits").mkdir()
+    lines = []
+    for digit, word in ((1, "one"), (2, "two"), (3, "three")):
+        for index in (0, 5):
+            name = f"digits/{digit}_ann_{index}.wav"
+            soundfile.write(folder / name, 0.3 * np.sin(np.arange(3000 + 100 * index) * digit / 3), 8000)
+            lines.append(json.dumps({"audio_filepath": name, "text": word}))
+    (folder / "manifest.jsonl").write_text("\n".join(lines))
+    return folder
+
+
+@pytest.fixture
+def example(folder, monkeypatch):
+    def run(*arguments):
+        script = ROOT / "examples" / "finetune_parakeet.py"
+        monkeypatch.syspath_prepend(script.parent)
+        monkeypatch.setattr(sys, "argv", [script.name, "--model", *map(str, (folder / "model", *arguments))])
+        runpy.run_path(str(script), run_name="__main__")
+
+    return run
+
+
+@pytest.mark.parametrize("data", ["digits", "manifest.jsonl"])
+def test_it_learns_as_the_unfused_model_does(example, folder, tmp_path, capsys, data):
+    options = "--data", folder / data, "--steps", 8, "--batch-size", 2, "--seconds", 1, "--learning-rate", 0.01
+    with LatticeWatch() as watch:
+        example(*options, "--output", tmp_path / "fused")
+    printed = capsys.readouterr()
+    example(*options, "--output", tmp_path / "plain", "--no-fuse")
+
+    fused, plain = (np.loadtxt(tmp_path / name / "losses.txt") for name in ("fused", "plain"))
+    assert len(fused) == 8 and fused[-2:].mean() < fused[:2].mean() and not watch.seen
+    np.testing.assert_allclose(fused, plain, rtol=1e-4)
+    assert all(text in printed.out for text in ("Word error rate before: ", "Word error rate after: ", "Peak memory"))
+    assert "training: 100%" in printed.err
+    assert (tmp_path / "fused" / "transcripts_after.tsv").read_text().startswith("reference\thypothesis\n")
+    tuned = peft.PeftModel.from_pretrained(parakeet("TDT"), tmp_path / "fused" / "adapter")
+    assert tuned.joint.head.lora_B["default"].weight.any()
+
+
+def test_mistakes_get_a_message(example, folder, tmp_path):
+    with pytest.raises(SystemExit, match=r"error: cannot read .*absent\.jsonl"):
+        example("--data", tmp_path / "absent.jsonl", "--output", tmp_path)
+    with pytest.raises(SystemExit, match="error: cannot load the model"):
+        example("--data", folder / "digits", "--output", tmp_path, "--model", tmp_path)
