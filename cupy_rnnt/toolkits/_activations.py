@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cupy_rnnt._core.options import ACTIVATIONS
-
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": torch.clone,
     "tanh": torch.tanh,
@@ -34,5 +32,5 @@ def activation_name(activation: Callable[[Tensor], Tensor]) -> str | None:
     values = activation(points.clone())
     if values.shape != points.shape:
         return None
-    matches = (name for name in ACTIVATIONS if torch.allclose(values, _FUNCTIONS[name](points), 1e-7, 1e-7))
+    matches = (name for name, function in _FUNCTIONS.items() if torch.allclose(values, function(points), 1e-7, 1e-7))
     return next(matches, None)

@@ -89,7 +89,7 @@ both_models = pytest.mark.parametrize("build", [transducer, asr])
 
 
 @both_models
-@pytest.mark.parametrize("activation", ["tanh", "relu", "identity"])
+@pytest.mark.parametrize("activation", ["tanh", "relu", "identity", "leaky_relu", "swish", "mish", "selu", "hardtanh"])
 def test_the_step_is_the_same(build, activation):
     joint = {"joint_activation_type": activation}
     assert_same_step(copy.deepcopy(fuse(fuse(build(joint)))), with_reference(build(joint)), step)

@@ -34,7 +34,7 @@ def test_the_step_is_the_same(kind, reduction):
     assert_same_step(model, parakeet(kind), step(kind, **options))
 
 
-@pytest.mark.parametrize("activation", ["tanh", "sigmoid", "linear"])
+@pytest.mark.parametrize("activation", ["tanh", "sigmoid", "linear", "gelu", "gelu_new", "gelu_fast", "silu", "mish", "leaky_relu"])
 def test_activations(activation):
     model = parakeet("TDT", hidden_act=activation)
     assert_same_step(fuse(copy.deepcopy(model)), model, step("TDT"))
