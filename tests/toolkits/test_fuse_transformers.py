@@ -34,7 +34,9 @@ def test_the_step_is_the_same(kind, reduction):
     assert_same_step(model, parakeet(kind), step(kind, **options))
 
 
-@pytest.mark.parametrize("activation", ["tanh", "sigmoid", "linear", "gelu", "gelu_new", "gelu_fast", "silu", "mish", "leaky_relu"])
+@pytest.mark.parametrize(
+    "activation", ["tanh", "sigmoid", "linear", "gelu", "gelu_new", "gelu_fast", "silu", "mish", "leaky_relu"]
+)
 def test_activations(activation):
     model = parakeet("TDT", hidden_act=activation)
     assert_same_step(fuse(copy.deepcopy(model)), model, step("TDT"))
@@ -51,6 +53,11 @@ def test_peft_in_either_order(kind, fuse_first, options):
     model = with_lora(fuse(parakeet(kind)), **options) if fuse_first else fuse(with_lora(parakeet(kind), **options))
     assert_same_step(model, with_lora(parakeet(kind), **options), step(kind))
     assert any("head" in name and p.grad.any() for name, p in model.named_parameters() if p.grad is not None)
+
+
+def test_lora_dropout_elsewhere_is_no_obstacle():
+    fused, plain = (with_lora(parakeet("TDT"), lora_dropout=0.2, exclude_modules=["head"]) for _ in range(2))
+    assert_same_step(fuse(fused), plain, step("TDT"))
 
 
 def test_autocast():

@@ -8,12 +8,16 @@ from support import python_path
 
 PROGRAM = """
 import importlib
+import re
+import types
 
 import pytest
 import torch
 from hyperpyyaml import load_hyperpyyaml
 
 from cupy_rnnt import compat
+from cupy_rnnt.torch import JointRNNTLoss
+from support import ROOT
 
 # An import statement would give SpeechBrain's lazy proxies.
 kernels = importlib.import_module("speechbrain.integrations.numba.transducer_loss")
@@ -42,6 +46,20 @@ def results():
         yield loss.detach(), torch.autograd.grad(loss, logits, torch.rand(loss.shape))
 
 
+from speechbrain.nnet.linear import Linear
+from speechbrain.nnet.transducer.transducer_joint import Transducer_joint
+
+torch.manual_seed(0)
+x, h = (torch.randn(2, length, 8, requires_grad=True) for length in (5, 4))
+tokens, wav_lens, token_lens = torch.randint(1, 6, (2, 3)), torch.tensor([1.0, 0.6]), torch.tensor([0.66, 1.0])
+output = Linear(6, input_size=8, bias=False)
+self = types.SimpleNamespace(modules=types.SimpleNamespace(transducer_lin=output))
+page = (ROOT / "docs" / "toolkits.md").read_text(encoding="utf-8")
+exec(re.search("## SpeechBrain.*?```py(.*?)```", page, re.DOTALL)[1])
+logits = output(Transducer_joint(nonlinearity=torch.nn.GELU)(x[:, :, None], h[:, None]))
+own = losses.transducer_loss(logits, tokens, wav_lens, token_lens, 0)
+torch.testing.assert_close(*(torch.autograd.grad(each, [x, h, output.w.weight]) for each in (loss, own)))
+
 theirs, ctc = list(results()), losses.ctc_loss
 compat.install("speechbrain")
 del kernels.Transducer
@@ -54,7 +72,7 @@ with pytest.raises(RuntimeError, match="another scale"):
 """
 
 
-def test_a_recipes_loss_has_the_same_value_and_gradient(tmp_path):
+def test_the_drop_in_and_the_docs_lines_agree_with_a_recipe(tmp_path):
     environment = {**os.environ, "NUMBA_ENABLE_CUDASIM": "1", "PYTHONPATH": python_path()}
     command = [sys.executable, "-c", PROGRAM]
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=600)
