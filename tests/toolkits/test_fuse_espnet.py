@@ -1,11 +1,16 @@
 """``fuse`` on ESPnet's two transducers. Their warp-transducer must be compiled, so torchaudio's loss stands in."""
 
 import copy
+import importlib
+import re
 import sys
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torchaudio
+import yaml
 from espnet2.asr.ctc import CTC
 from espnet2.asr.decoder.transducer_decoder import TransducerDecoder
 from espnet2.asr.encoder.rnn_encoder import RNNEncoder
@@ -14,13 +19,15 @@ from espnet2.asr_transducer.decoder.rnn_decoder import RNNDecoder
 from espnet2.asr_transducer.encoder.encoder import Encoder
 from espnet2.asr_transducer.espnet_transducer_model import ESPnetASRTransducerModel
 from espnet2.asr_transducer.joint_network import JointNetwork
-from fusing import JOINT_WIDTH, assert_same_step, outcome
+from fusing import JOINT_WIDTH, LatticeWatch, assert_same_step, assert_same_tensors, outcome
 
 from cupy_rnnt import MultiBlank, compat
 from cupy_rnnt.toolkits import fuse
+from support import ROOT
 from support.reference import by_recursion
 
 TOKENS = ["<blank>", "<unk>", "<space>", "a", "b", "c", "<sos/eos>"]
+BODY = [{"block_type": "conformer", "hidden_size": 8, "linear_size": 8, "conv_mod_kernel_size": 3, "heads": 2}]
 UNUSED = {"frontend": None, "specaug": None, "normalize": None}
 
 
@@ -33,12 +40,11 @@ def installed():
 
 def transducer(joint=None, **options):
     torch.manual_seed(0)
-    body = [{"block_type": "conformer", "hidden_size": 8, "linear_size": 8, "conv_mod_kernel_size": 3, "heads": 2}]
     return ESPnetASRTransducerModel(
         len(TOKENS),
         TOKENS,
         **UNUSED,
-        encoder=Encoder(12, body, input_conf={"conv_size": 4}),
+        encoder=Encoder(12, BODY, input_conf={"conv_size": 4}),
         decoder=RNNDecoder(len(TOKENS), embed_size=4, hidden_size=6),
         joint_network=JointNetwork(len(TOKENS), 8, 6, JOINT_WIDTH, **(joint or {})),
         **options,
@@ -158,6 +164,52 @@ def test_validation_and_checkpoints_are_unchanged(build):
     assert {"loss_transducer", "cer_transducer", "wer_transducer"} <= ours.keys()
     assert ours == pytest.approx(theirs, rel=1e-5)
     assert list(fused.state_dict()) == list(plain.state_dict())
+
+
+TASKS = {
+    "asr_transducer.ASRTransducerTask": {
+        "encoder_conf": {"input_conf": {"conv_size": 4}, "body_conf": BODY},
+        "decoder_conf": {"embed_size": 4, "hidden_size": 6},
+        "joint_network_conf": {"joint_space_size": JOINT_WIDTH},
+    },
+    "asr.ASRTask": {
+        "encoder_conf": {"num_layers": 2, "hidden_size": 8, "output_size": 8},
+        "decoder": "transducer",
+        "decoder_conf": {"hidden_size": 6},
+        "joint_net_conf": {"joint_space_size": JOINT_WIDTH},
+    },
+}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_docs_script_trains_as_espnets_does(task, tmp_path, monkeypatch):
+    for name in ("g2p_en", "jaconv", "jamo", "tacotron_cleaner", "tacotron_cleaner.cleaners"):
+        monkeypatch.setitem(sys.modules, name, mock.Mock())  # The tasks import these for speech synthesis.
+    monkeypatch.chdir(tmp_path)
+    for number in range(3):
+        np.save(f"{number}.npy", np.random.default_rng(number).normal(size=(40, 12)).astype("f4"))
+    files = {"features": "0 0.npy\n1 1.npy\n2 2.npy\n", "text": "0 ab c\n1 ca\n2 bba\n", "shape": "0 40\n1 40\n2 40\n"}
+    data = [["features", "speech", "npy"], ["text", "text", "text"]]
+    config = {"token_list": TOKENS, "token_type": "char", "input_size": 12, "normalize": None, "num_workers": 0}
+    config |= {"max_epoch": 2, "optim": "sgd", "use_tensorboard": False, "use_matplotlib": False, **TASKS[task]}
+    for part in ("train", "valid"):
+        config |= {f"{part}_data_path_and_name_and_type": data, f"{part}_shape_file": ["shape"]}
+    for name, text in {**files, "config.yaml": yaml.dump({**config, "batch_type": "sorted"})}.items():
+        (tmp_path / name).write_text(text)
+
+    module, _, name = task.partition(".")
+    page = (ROOT / "docs" / "toolkits.md").read_text(encoding="utf-8")
+    script = re.search("## ESPnet.*?```py(.*?)```", page, re.DOTALL)[1]
+    script = script.replace("asr_transducer import", f"{module} import").replace("ASRTransducerTask", name)
+    monkeypatch.setattr(sys, "argv", ["train", "--config", "config.yaml", "--output_dir", "fused"])
+    with LatticeWatch() as watch:
+        exec(script, {"__name__": "__main__"})
+    monkeypatch.setattr(sys, "argv", ["train", "--config", "config.yaml", "--output_dir", "plain"])
+    getattr(importlib.import_module(f"espnet2.tasks.{module}"), name).main()
+
+    assert not watch.seen
+    assert_same_tensors(*(torch.load(f"{folder}/2epoch.pth") for folder in ("fused", "plain")))
+    assert not any(b"cupy_rnnt" in path.read_bytes() for path in (tmp_path / "fused").glob("*.*"))
 
 
 def test_what_cannot_work_is_an_error():

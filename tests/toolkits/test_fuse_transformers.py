@@ -60,6 +60,17 @@ def test_lora_dropout_elsewhere_is_no_obstacle():
     assert_same_step(fuse(fused), plain, step("TDT"))
 
 
+def test_compiled():
+    inputs, model, plain = batch("TDT"), fuse(parakeet("TDT")).eval(), parakeet("TDT").eval()
+    model.encoder.forward = torch.compiler.disable(model.encoder.forward)  # Slow to trace, and not at stake.
+    output = torch.compile(model, backend="eager")(**inputs)
+    assert output.logits is None
+    gradients = [
+        torch.autograd.grad(o.loss, m.joint.head.weight) for o, m in ((output, model), (plain(**inputs), plain))
+    ]
+    torch.testing.assert_close(*gradients)
+
+
 def test_autocast():
     plain = with_lora(parakeet("TDT"))
     exact = outcome(plain, step("TDT"))
