@@ -30,6 +30,8 @@ pytest=("$toolkits/bin/python" -m pytest)
 [ "${CI:-}" != true ] || pytest+=(-p forbid_skips)
 # Importing a toolkit is slow, so each file stays with one worker.
 "${pytest[@]}" -n 2 --dist loadfile tests/toolkits "$@"
-if [ -d tests/front_ends_tf ] && [ $# = 0 ]; then
-    CUPY_RNNT_TEST_BACKENDS=tensorflow,tensorflow-emulator "${pytest[@]}" -n 2 --dist worksteal tests/front_ends_tf tests/losses
+if [ $# = 0 ]; then
+    # The kernels have their own tests, so the emulated front end runs only the behaviour table and its own.
+    CUPY_RNNT_TEST_BACKENDS=tensorflow,tensorflow-emulator "${pytest[@]}" -n 2 --dist worksteal tests/losses tests/front_ends_tf \
+        -k "tensorflow and (not emulator or front_ends_tf or test_behaviour)"
 fi
