@@ -31,12 +31,22 @@ def _read(table: Path) -> Lengths:
     import pandas
 
     cells = pandas.read_csv(
-        table, sep=None, engine="python", header=None, dtype=str, skip_blank_lines=False, encoding="utf-8-sig"
+        table,
+        sep=None,
+        engine="python",
+        header=None,
+        dtype=str,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+        encoding="utf-8-sig",
     )
     lines = {line + 1: [cell.strip() for cell in row] for line, *row in cells.fillna("").itertuples()}
     header = [name.lower() for name in lines.pop(1)]
     if any(header.count(name) != 1 for name in _LEAST):
         raise ValueError(f"line 1 names the columns {header}")
+    for line, row in lines.items():  # The first column may be an index with no name.
+        if any(cell and not name for name, cell in zip(header[1:], row[1:], strict=True)):
+            raise ValueError(f"line {line} has more cells than line 1 has names")
     rows = {line: dict(zip(header, row, strict=True)) for line, row in lines.items() if any(row)}
     lengths = tuple((_count(row, "frames", line), _count(row, "tokens", line)) for line, row in rows.items())
     if len(lengths) < MOST_UTTERANCES:
@@ -50,6 +60,6 @@ def _count(row: dict[str, str], column: str, line: int) -> int:
     except ValueError:
         value = np.nan
     # 1.000 is a thousand in much of the world.
-    if not value.is_integer() or value < _LEAST[column] or re.fullmatch(r"[1-9]\.000", row[column]):
+    if not value.is_integer() or value < _LEAST[column] or re.fullmatch(r"[1-9]\d{0,2}\.000", row[column]):
         raise ValueError(f"line {line} has {row[column]!r} for {column}, not a plain count of {_LEAST[column]} or more")
     return int(value)

@@ -48,8 +48,6 @@ def needed_bytes(operation: str, problem: Problem, on_gpu: bool) -> int:
     weights = real * {"occupancy": 1, "posteriors": emissions, "band_starts": emissions}.get(operation, 0)
     if operation.startswith("joint"):  # Its ledger has weights and a mark, in place of norms and records.
         norm, record, weights = 0, 0, save * (real * emissions + 1)
-    if operation.startswith("joint"):  # Its ledger holds the weights and a mark, and there is no norm or record.
-        norm, record, weights = 0, 0, save * (real * emissions + 1)
     layout = skewed(graph, problem.max_frames, problem.width)
     slots = layout.levels * layout.positions
 

@@ -95,7 +95,7 @@ class Joiner(NamedTuple):
 class Layer(NamedTuple):
     weight: Annotated[int, "Stored*"]  # [classes, size]
     bias: Annotated[int, "Stored*"]  # [classes]
-    sizes: Annotated[int, "real*"]  # [classes]: the squared norm of a class's weights and bias, if that is not -inf.
+    sizes: Annotated[int, "real*"]  # [classes]: the squared norm of a class's weights and any positive bias.
     classes: Int
     size: Int
 

@@ -36,7 +36,7 @@ def is_sure(lattice: Lattice, joiner: Joiner[Floats], layer: Layer[Floats]) -> N
     hidden = 2 * (sums + layer.weight.shape[1] ** 0.5) / (1 - joiner.dropout)
     largest = hidden * longest(layer.weight[None], np.array([len(layer.weight)]))
     if layer.bias is not None:
-        largest += np.abs(layer.bias).max(initial=0, where=layer.bias != -np.inf)
+        largest += layer.bias.max(initial=0)
     sure: NDArray[np.bool_] = largest < np.finfo(layer.weight.dtype).max / 4
     return sure
 

@@ -68,6 +68,15 @@ def test_what_turns_it_off(backend, change, options):
     assert fused(backend, joint, **options)[1] == [live_cells(joint)]
 
 
+@pytest.mark.parametrize(("dtype", "mask"), [("f2", -65504), ("f4", -1e30), ("f4", np.finfo("f4").min)])
+def test_a_class_masked_by_a_finite_bias_leaves_it_on(backend, dtype, mask):
+    joint = trained_joint(classes=130, margin=12, dtype=dtype)
+    joint.bias[100] = mask
+    (loss, _), rounds = fused(backend, joint)
+    assert np.sum(rounds) < sum(live_cells(joint)) / 3
+    np.testing.assert_allclose(loss, fused(backend, joint, min_occupancy=0)[0][0], rtol=2e-6)
+
+
 def test_an_untrained_model_is_scored_in_one_round(backend, forced):
     joint = random_joint((20, 15), (12, 14))
     result, rounds = fused(backend, joint)

@@ -216,6 +216,9 @@ def test_the_command_explains_bad_files(tmp_path, capsys, flag, text, message):
         ("frames\ttokens", "{}\t{}"),
         ('"frames","tokens"', '"{}","{}"\r'),
         ("frames,tokens", "{},{}\n   \n,"),
+        ('"frames", "tokens"', "{}, {}"),
+        ("frames   tokens", "{}     {}"),
+        ("frames,tokens,", "{},{},"),
         ("frames,tokens", "{}.0,{}.0"),
         ("name,tokens,frames", "a,{1},{0}"),
     ],
@@ -227,7 +230,7 @@ def test_a_table_of_lengths_reads_as_a_clean_one_does(tmp_path, header, row):
 
 
 @pytest.mark.parametrize("line", [2, 70])
-@pytest.mark.parametrize("row", ["1,234,56", "12.5,3", "1.000,3", "0,3", "12", "many,3", "inf,3"])
+@pytest.mark.parametrize("row", ["1,234,56", "12.5,3", "1.000,3", "12.000,3", "0,3", "12", "many,3", "inf,3"])
 def test_a_bad_row_of_lengths_is_named_by_its_line(tmp_path, row, line):
     lines = ["frames,tokens", "160,32", "", *["160,32"] * 70]
     lines.insert(line - 1, row)
@@ -265,3 +268,9 @@ def test_a_rehearsal_of_the_gpu_check_goes_on_past_a_failure(tmp_path):
 def test_the_gpu_check_ends_each_part_that_runs_out_of_time(tmp_path):
     parts = check_gpu(tmp_path, "--seconds", "0.01", status=1)["parts"]
     assert [part["outcome"] for part in parts.values()] == ["timed out"] * 4
+
+
+def test_a_cell_under_no_name_is_refused(tmp_path):
+    (tmp_path / "table.csv").write_text("frames,tokens,\n1,234,56\n" + "160,32,\n" * 64)
+    with pytest.raises(ValueError, match="line 2 has more cells"):
+        speech_lengths(tmp_path / "table.csv")
