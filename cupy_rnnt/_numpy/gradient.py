@@ -9,7 +9,7 @@ from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.rows import Floats, Rows
 
 # A row's gain lies between 1e-23 and 1e15. A scale between these can be folded into it, which saves a pass.
-_FOLDABLE = 1e-14, 1e22
+_LEAST_FOLDED, _MOST_FOLDED = 1e-14, 1e22
 
 
 def gradient(problem: GradientProblem, logits: Rows, records: Floats, scales: Floats, out: Rows, threads: int) -> None:
@@ -19,8 +19,8 @@ def gradient(problem: GradientProblem, logits: Rows, records: Floats, scales: Fl
         matters &= scales.take(records[UTTERANCE].astype(np.intp), mode="clip") != 0
     rows = np.flatnonzero(matters)
     classes, clamp = logits.columns, problem.clamp
-    sizes = np.abs(scales)
-    folded = clamp == np.inf and not ((sizes > _FOLDABLE[1]) | ((sizes < _FOLDABLE[0]) & (sizes > 0))).any()
+    extreme = any(0 < size < _LEAST_FOLDED or size > _MOST_FOLDED for size in map(abs, scales.tolist()))
+    folded = clamp == np.inf and not extreme
 
     def write(span: slice) -> None:
         chosen = rows[span]

@@ -23,8 +23,6 @@ class Lattice:
         Each utterance's T and U. Where either is out of range, the utterance is bad and fills its padding.
     bad : [B]
         Whether the loss is NaN.
-    is_probability : [B]
-        Whether its paths' weights can sum to no more than 1, but for rounding.
     columns : [K, B, W]
         The class of each of a cell's K emissions, or -1. CTC's are the blank and then every label.
     scores : [K, B, T, W] float64
@@ -45,16 +43,10 @@ class Lattice:
         if not problem.options.check:
             self._bound(labels, most)
         labels[np.arange(problem.max_labels + 1) >= self.label_counts[:, None]] = -1
-        options = problem.options
-        self.is_probability = (labels != problem.blank).all(axis=1)  # Such a label counts the blank twice.
-        if options.from_log_probs and not options.normalised:
-            self.is_probability[...] = False
-        elif options.delay_penalty:
-            self.is_probability &= self.label_counts == 0
 
         self.columns = columns_of(problem, labels)
         self.shape = problem.batch, problem.max_frames, self.columns.shape[2]
-        keeps_norms = options.save and not options.from_log_probs
+        keeps_norms = problem.options.save and not problem.options.from_log_probs
         self.norms = np.zeros((2, *self.shape), self.real) if keeps_norms else None
 
     @functools.cached_property
@@ -77,7 +69,19 @@ class Lattice:
 
     def reported(self, log_z: Floats) -> Floats:
         """Each log Z as the caller gets it: rounding must not lift a probability above 1."""
-        return np.where(self.bad, np.nan, np.minimum(log_z, 0, out=log_z.copy(), where=self.is_probability))
+        log_z = np.where(self.bad, np.nan, log_z)
+        if np.count_nonzero(above := log_z > 0):
+            log_z[above & self._is_probability()] = 0
+        return log_z
+
+    def _is_probability(self) -> NDArray[np.bool_]:
+        """Whether each utterance's paths have weights that sum to no more than 1, but for rounding."""
+        problem, options = self.problem, self.problem.options
+        labels = self.columns[1:, :, 0].T if problem.graph.ctc else self.columns[LABEL]
+        found: NDArray[np.bool_] = (labels != problem.blank).all(axis=1)  # Such a label counts the blank twice.
+        found &= options.normalised or not options.from_log_probs
+        found &= (self.label_counts == 0) | (not options.delay_penalty)
+        return found
 
     def live(self, positions: Indices | None = None) -> NDArray[np.bool_]:
         """Which cells, or which of these label positions in each frame, lie inside their utterance's lengths."""

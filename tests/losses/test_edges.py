@@ -72,6 +72,12 @@ def test_confident_ctc_has_no_negative_loss(backend, dtype):
     assert_just_above_zero(backend.ctc_loss(logits, [[1]] * 64, [3] * 64, [1] * 64, **EACH))
 
 
+def test_ctc_with_a_label_that_is_the_blank_may_be_negative(backend):
+    """Each of two frames may be the label or the blank, but not both the blank: three paths of probability 1."""
+    logits = np.array([[[40, 0]] * 2], np.float32)
+    assert_close(backend.ctc_loss(logits, [[0]], [2], [1], **EACH, check=False), np.log([1 / 3]))
+
+
 def test_a_best_path_scores_no_more_than_zero(backend):
     logits = np.zeros((64, 2, 1, 2), np.float32)
     logits[..., 0] = np.random.default_rng(0).uniform(15, 30, (64, 2, 1))
