@@ -47,10 +47,8 @@ class NumpyBackend:
         places = lattice.live_rows() if rows is None else (np.arange(len(rows)), lattice.cells_of(rows))
         score(lattice, Rows(logits), *places, self.threads)
 
-    def sum_paths(
-        self, lattice: Lattice, results: Mapping[str, Floats], best: bool = False, fewest_groups: int = 1
-    ) -> Floats:
-        """Return log Z, or with ``best`` the best path's score."""
+    def sum_paths(self, lattice: Lattice, results: Mapping[str, Floats], best: bool = False, parts: int = 1) -> Floats:
+        """Return log Z, or with ``best`` the best path's score. More ``parts`` take more calls, and less memory."""
         problem = lattice.problem
         # Each result that has a row for each row of the logits, as [fields, rows] and as [fields, B, T, W].
         by_row = {"weights": results["weights"].T} if "weights" in results else {}
@@ -73,8 +71,10 @@ class NumpyBackend:
                 records.write(lattice, block, weights, by_cell["records"])
 
         log_z = np.empty(problem.batch)
-        for group in _groups(problem, fewest_groups):
-            log_z[group] = self._weigh(lattice, group, write if by_cell or "occupancy" in results else None, best)
+        for group in _groups(problem, parts):
+            log_z[group] = self._weigh(
+                lattice, group, write if by_cell or "occupancy" in results else None, best, parts
+            )
         if lattice.bad.any():
             _spoil(lattice, results.get("occupancy"), by_cell)
         if scattered and by_row:
@@ -87,7 +87,12 @@ class NumpyBackend:
         return log_z
 
     def _weigh(
-        self, lattice: Lattice, group: slice, use: Callable[[records.Block, Floats], None] | None, best: bool
+        self,
+        lattice: Lattice,
+        group: slice,
+        use: Callable[[records.Block, Floats], None] | None,
+        best: bool,
+        parts: int,
     ) -> Floats:
         """Return a group's log Z, and hand the weights of its emissions to ``use``, a block at a time."""
         trellis = Trellis(lattice, group, self.threads)
@@ -99,7 +104,7 @@ class NumpyBackend:
             def task(block: records.Block) -> None:
                 use(block.within(group), records.emission_weights(trellis, paths, log_z, block, lattice.real))
 
-            pool.for_each(records.blocks_of(trellis), self.threads, task)
+            pool.for_each(records.blocks_of(trellis, parts), self.threads, task)
         return log_z
 
     def best_paths(self, lattice: Lattice, results: Mapping[str, Floats]) -> None:

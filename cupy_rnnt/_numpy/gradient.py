@@ -59,7 +59,7 @@ def gradient(problem: GradientProblem, logits: Rows, records: Floats, scales: Fl
             buffer[places[:, block]] = values[:, block]
             out.write(chosen[block], grad)
 
-    pool.for_each_span(len(rows), classes, threads, write)
+    pool.for_each_span(len(rows), classes, threads, write, (len(records) - PAIRS) // 2)
     if problem.overwrite and len(rows) < len(matters):
         skipped = np.flatnonzero(~matters)
         pool.for_each_span(len(skipped), classes, threads, lambda span: out.clear(skipped[span]))

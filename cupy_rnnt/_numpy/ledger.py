@@ -38,7 +38,7 @@ class NumpyLedger:
 
     def __init__(self, problem: Problem, memory: Floats, threads: int, sum_paths: Sum) -> None:
         self.problem, self.threads, self.sum_paths = problem, threads, sum_paths
-        self.fewest_groups = 1
+        self.parts = 1
         parts = {name: memory[span] for name, span in sections_of(problem)[0].items()}
         batch, rows = problem.batch, problem.max_frames * problem.span
         self.choices = parts["choices"].view(np.int64).reshape(batch, 2 * tiles_of(problem))[:, :1]
@@ -64,7 +64,7 @@ class NumpyLedger:
         return self._tally(np.zeros(self.problem.batch))
 
     def screen(self, lattice: Lattice, joiner: Joiner[Floats], layer: Layer[Floats]) -> None:
-        self.fewest_groups = 2  # Beside a joiner worth screening a sweep is cheap, and this halves its memory.
+        self.parts = 3  # Beside a joiner worth screening, a sweep's calls are cheap.
         sure = is_sure(lattice, joiner, layer)
         screen(lattice, joiner, layer, np.flatnonzero(sure), self.threads)
         self._mark_live(
@@ -74,7 +74,7 @@ class NumpyLedger:
     def survey(self, lattice: Lattice, loss: Floats | None) -> Floats:
         problem, marks = self.problem, self.marks
         results = {"weights": self.weights.T} | ({} if loss is None else {"loss": loss, "factor": self.factor})
-        log_z = self.sum_paths(lattice, results, loss is None, self.fewest_groups)
+        log_z = self.sum_paths(lattice, results, loss is None, self.parts)
         occupancy = self.weights[: problem.graph.token_emissions].sum(axis=0).reshape(marks.shape)
         if problem.options.fastemit_lambda:
             occupancy += problem.options.fastemit_lambda * self.weights[LABEL].reshape(marks.shape)

@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 BLOCK_ELEMENTS = 1 << 16  # A block and its copy fit a core's second-level cache.
 _BLOCKS_PER_THREAD = 2  # With less work than this, waking a thread costs more than it saves.
 _MOST_THREADS = 8  # More only queue for the GIL and for memory.
-_MOST_ROWS = 1 << 15  # Bounds the index arrays that a task builds.
+_MOST_INDICES = 1 << 16  # Bounds the index arrays that a task builds.
 
 _executor = ThreadPoolExecutor(_MOST_THREADS - 1, "cupy_rnnt")
 
@@ -45,8 +45,8 @@ def blocks(rows: int, columns: int) -> list[slice]:
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
-def for_each_span(rows: int, columns: int, threads: int, task: Callable[[slice], None]) -> None:
-    """Call ``task`` on slices that together cover the rows.
+def for_each_span(rows: int, columns: int, threads: int, task: Callable[[slice], None], picks: int = 2) -> None:
+    """Call ``task`` on slices that together cover the rows, of each of which it picks out some elements.
 
     Each slice is a whole number of blocks, so that results do not depend on the number of threads.
     """
@@ -54,7 +54,7 @@ def for_each_span(rows: int, columns: int, threads: int, task: Callable[[slice],
     count = -(-rows // step)
     threads = max(1, min(threads, _MOST_THREADS, count // _BLOCKS_PER_THREAD))
     spans = threads * (1 if count < 32 * threads else 4)  # Spare spans even out a thread that is held up.
-    step *= max(1, min(-(-count // spans), _MOST_ROWS // step))
+    step *= max(1, min(-(-count // spans), _MOST_INDICES // picks // step))
     for_each([slice(start, min(start + step, rows)) for start in range(0, rows, step)], threads, task)
 
 

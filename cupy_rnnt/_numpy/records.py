@@ -13,8 +13,6 @@ from cupy_rnnt._numpy.arcs import Trellis, ctc_emissions
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Indices
 
-_CELL_FLOATS = 3  # A cell's temporaries are this many times a logit's.
-
 
 class Block(NamedTuple):
     """As an index: some cells of a trellis or of a lattice."""
@@ -28,11 +26,11 @@ class Block(NamedTuple):
         return self._replace(utterances=slice(group.start + self.utterances.start, group.start + self.utterances.stop))
 
 
-def blocks_of(trellis: Trellis) -> list[Block]:
-    """A cache's worth each."""
+def blocks_of(trellis: Trellis, parts: int) -> list[Block]:
+    """A cache's worth each, over ``parts``."""
     frames, width = trellis.max_frames, trellis.width
-    utterances = pool.blocks(trellis.batch, _CELL_FLOATS * frames * width)
-    return [Block(b, t, slice(0, width)) for b in utterances for t in pool.blocks(frames, _CELL_FLOATS * width)]
+    utterances = pool.blocks(trellis.batch, parts * frames * width)
+    return [Block(b, t, slice(0, width)) for b in utterances for t in pool.blocks(frames, parts * width)]
 
 
 def emission_weights(

@@ -38,7 +38,9 @@ def score(lattice: Lattice, logits: Rows, rows: Indices, cells: Indices, threads
         for target, emission in [(all_scores.T, scores.T)] if width == 1 else zip(all_scores, scores, strict=True):
             target[place] = emission
 
-    pool.for_each_span(len(rows), 1 if problem.options.from_log_probs else logits.columns, threads, task)
+    pool.for_each_span(
+        len(rows), 1 if problem.options.from_log_probs else logits.columns, threads, task, len(all_scores)
+    )
 
 
 def _columns(lattice: Lattice, cells: slice | Indices) -> Indices:

@@ -143,15 +143,16 @@ def _combiner(terms: Floats, real: np.dtype[np.generic] | None, narrow: bool) ->
     rest = terms[1:]
     gaps, floor = np.empty(rest.shape, real), np.full(rest.shape, -60, real)
     total, *further = gaps
-    top, ones = np.empty_like(first), np.ones_like(total)
+    spare, ones = np.empty_like(first), np.ones_like(total)
 
     def combine(out: Floats) -> None:
+        top, free = spare, first
         np.maximum(first, second, out=top)
         np.minimum(first, second, out=second)
         for term in others:  # The largest term moves out, and needs no exp.
-            np.maximum(top, term, out=first)
+            np.maximum(top, term, out=free)
             np.minimum(top, term, out=term)
-            top[...] = first
+            top, free = free, top
         np.subtract(rest, top, rest)
         gaps[...] = rest
         np.fmax(gaps, floor, gaps)
@@ -160,8 +161,8 @@ def _combiner(terms: Floats, real: np.dtype[np.generic] | None, narrow: bool) ->
             np.add(total, share, total)
         np.add(total, ones, total)
         np.log(total, total)
-        first[...] = total
-        np.add(top, first, out)
+        free[...] = total
+        np.add(top, free, out)
 
     return combine
 

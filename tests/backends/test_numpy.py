@@ -75,7 +75,7 @@ def test_any_set_of_durations(kind, seed):
     "settings",
     [
         pytest.param([(pool, "BLOCK_ELEMENTS", 1)], id="one row per block"),
-        pytest.param([(pool, "BLOCK_ELEMENTS", 20), (pool, "_MOST_ROWS", 7)], id="short spans"),
+        pytest.param([(pool, "BLOCK_ELEMENTS", 20), (pool, "_MOST_INDICES", 14)], id="short spans"),
         pytest.param([(sweep, "_NARROW_LEVEL", 0)], id="wide levels"),
         pytest.param([(numpy_backend, "_GROUP_NODES", 1)], id="one utterance per group"),
         pytest.param([(numpy_backend, "_GROUP_NODES", 50), (sweep, "_NARROW_LEVEL", 0)], id="small wide groups"),
