@@ -50,7 +50,7 @@ def rnnt_loss_pruned(
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
+    if name.startswith("_") and name != "__version__":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     message = f"k2.{name} needs the real k2: {__name__} has only its transducer losses. Install k2."
     try:

@@ -29,7 +29,10 @@ def activation_name(activation: Callable[[Tensor], Tensor]) -> str | None:
     if isinstance(activation, nn.Module) and [*activation.parameters(), *activation.buffers()]:
         return None
     points = torch.linspace(-10, 10, 201, dtype=torch.float64, device="cpu").sinh()  # Dense near 0, out to 11,000.
-    values = activation(points.clone())
+    try:
+        values = activation(points.clone())
+    except (RuntimeError, IndexError):  # It depends on its input's shape, so it is none of ours.
+        return None
     if values.shape != points.shape:
         return None
     matches = (name for name, function in _FUNCTIONS.items() if torch.allclose(values, function(points), 1e-7, 1e-7))

@@ -18,7 +18,7 @@ def fuse(model: Any) -> None:
     if getattr(model, "use_k2_pruned_loss", False):
         raise TypeError(
             "A model with use_k2_pruned_loss cannot be fused. Turn that off to train on the exact loss, or keep it "
-            'and call cupy_rnnt.compat.install("k2").'
+            'and call cupy_rnnt.compat.install("k2") beside the real k2.'
         )
     _fuse_parts(model)
     mix_in(model, Model)

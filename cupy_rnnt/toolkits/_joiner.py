@@ -23,6 +23,10 @@ class Unfusable(Exception):
     """The message says why, as a clause."""
 
 
+class UnfusedWarning(UserWarning):
+    """Beside peft, NeMo drops every warning whose class is exactly UserWarning."""
+
+
 class Layers(NamedTuple):
     """What follows the sum: ``output(dropout(activation(sum))) / temperature``."""
 
@@ -103,7 +107,10 @@ class Joiner(Mixin):
     def _warn(self, reason: Unfusable) -> None:
         if str(reason) not in self._warned:
             self._warned |= {str(reason)}
-            warn(f"{type(self).__name__} cannot be fused, since {reason}. It gets cupy_rnnt's loss on stored logits.")
+            message = (
+                f"{type(self).__name__} cannot be fused, since {reason}. It gets cupy_rnnt's loss on stored logits."
+            )
+            warn(message, UnfusedWarning)
 
 
 def fuse_joiners(model: nn.Module, attribute: str, mixin: type[Joiner]) -> list[Joiner]:

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from cupy_rnnt.torch._private import untraced
 
 _STRETCH = 256  # The unit vectors' length. A power of two adds no rounding, and a large one dwarfs that of the bias.
-_SAMPLES = 8
-_SAMPLE_RANGE = 4
+_RANGES = (0.25, 1, 4, 4, 4, 16, 64, 1024)  # Of the random rows. float16 would overflow beyond 64.
+_SAMPLES = len(_RANGES)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -76,9 +76,13 @@ def _measure(layer: nn.Module, encoder_out: Tensor, predictor_out: Tensor) -> Af
     # A layer of one type runs in it, which keeps its weights whole. One of several may rely on autocast.
     uniform = len(dtypes) == 1
     dtype = next(iter(dtypes)) if uniform else torch.promote_types(encoder_out.dtype, predictor_out.dtype)
-    probe = _probe(width, dtype, device)
+    if any(getattr(part, hooks, None) for part in layer.modules() for hooks in _HOOKS if "backward" in hooks):
+        raise NotAffineError("has a backward hook, which would not see the joiner's gradient")
+    narrow = torch.float16 in {dtype, *dtypes} or (not uniform and torch.is_autocast_enabled(device.type))
+    probe = _probe(width, dtype, device, 64 if narrow else max(_RANGES))
     with (
         torch.autocast(device.type, enabled=False) if uniform else contextlib.nullcontext(),
+        torch.compiler.set_stance("force_eager"),  # A compiled layer would trace our hooks.
         _random_state_kept_on_error(device),
         _inner_values(layer, probe) as inner,
     ):
@@ -87,24 +91,29 @@ def _measure(layer: nn.Module, encoder_out: Tensor, predictor_out: Tensor) -> Af
             got = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise NotAffineError(f"returns {got} for an input of shape {tuple(probe.shape)}")
         _check(probe, [*inner, _Value(type(layer).__name__, output.detach())])
-    transposed, bias = _split(output[0], width)
+    transposed, bias = _split(output, width)
     return Affine(transposed.T.to(output.dtype), bias.to(output.dtype))
 
 
-def _probe(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """[1, 1 + H + samples, H]. The first axis tells its rows from a weight's. Every type holds its values exactly."""
-    steps = 4 * _SAMPLE_RANGE
+def _probe(width: int, dtype: torch.dtype, device: torch.device, largest: float) -> Tensor:
+    """Zeros, the unit vectors and the samples, as the cells [1, 2, n, H] of two frames."""
     generator = torch.Generator("cpu").manual_seed(0)
-    samples = torch.randint(-steps, steps + 1, (_SAMPLES, width), generator=generator, device="cpu") / 4
+    samples = 2 * torch.rand(_SAMPLES, width, generator=generator, device="cpu") - 1
+    samples *= torch.tensor(_RANGES, device="cpu").clamp(max=largest)[:, None]
     units = _STRETCH * torch.eye(width, dtype=dtype, device=device)
-    return torch.cat([units.new_zeros(1, width), units, samples.to(units)])[None]
+    filler = units.new_zeros((1 + width + _SAMPLES) % 2, width)
+    return torch.cat([units.new_zeros(1, width), units, filler, samples.to(units)]).view(1, 2, -1, width)
 
 
-def _split(rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
+def _is_masked(logits: Tensor) -> Tensor:
+    """Adding to such a bias is lost to rounding, or overflows."""
+    return logits < torch.finfo(logits.dtype).min / 2
+
+
+def _split(answers: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The transposed weight and the bias, from the answers to the probe."""
-    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    bias = rows[0]
-    return torch.where(bias.isneginf(), 0, (rows[1 : 1 + width] - bias) / _STRETCH), bias
+    rows = answers.flatten(0, 2).to(torch.promote_types(answers.dtype, torch.float32))
+    return torch.where(_is_masked(answers[0, 0, 0]), 0, (rows[1 : 1 + width] - rows[0]) / _STRETCH), rows[0]
 
 
 class _Value(NamedTuple):
@@ -153,11 +162,13 @@ def _check(probe: Tensor, values: list[_Value]) -> None:
     verdicts = []
     with torch.autocast(probe.device.type, enabled=False):
         for value in values:
-            transposed, bias = _split(value.tensor[0], width)
-            expected = torch.addmm(bias, probe[0, -_SAMPLES:].to(bias.dtype), transposed)
-            actual = value.tensor[0, -_SAMPLES:]
-            scale = _SAMPLE_RANGE * torch.linalg.vector_norm(transposed, dim=0) + bias.abs()
-            close = (actual - expected).abs() <= allowed * scale
+            transposed, bias = _split(value.tensor, width)
+            samples, actual = (cells.flatten(0, 2)[-_SAMPLES:] for cells in (probe.to(bias.dtype), value.tensor))
+            expected, sizes = torch.addmm(bias, samples, transposed), samples.abs().sum(1, keepdim=True) / max(width, 1)
+            # Each weight that was read carries the bias's rounding too.
+            spread = torch.linalg.vector_norm(transposed, dim=0) + bias.abs() * width**0.5 / _STRETCH
+            close = (actual - expected).abs() <= allowed * (2 * sizes * spread + bias.abs())
+            close |= _is_masked(value.tensor[0, 0, 0]) & _is_masked(actual)
             # NaN or infinite weights belong to the loss, which reports them as any layer's.
             verdicts.append(torch.where(expected.isfinite(), close, ~actual.isfinite()).all())
     for value, affine in zip(values, torch.stack(verdicts).tolist(), strict=True):

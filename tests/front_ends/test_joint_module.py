@@ -62,7 +62,21 @@ def masked(value):
     return hooked(lambda output: output.index_fill(-1, torch.tensor([7], device=output.device), value))
 
 
+def with_backward_hook():
+    layer = linear()
+    layer.register_full_backward_hook(lambda _, grads, __: (grads[0] / 10,))
+    return layer
+
+
+def rounding():
+    layer = linear()
+    layer.register_forward_pre_hook(lambda _, inputs: (4 * inputs[0]).round() / 4)
+    return layer
+
+
 AFFINE = {
+    "four axes": lambda: hooked(lambda output: torch.einsum("btuv->btuv", output)),
+    "compiled": lambda: torch.compile(linear(), backend="eager"),
     "linear": linear,
     "no bias": lambda: linear(False),
     "lora": Adapted,
@@ -91,7 +105,10 @@ NOT_AFFINE = {
     "soft cap": lambda: hooked(lambda output: 30 * torch.tanh(output / 30)),
     "abs": lambda: hooked(torch.abs),
     "log": lambda: hooked(torch.log),
-    "across cells": lambda: hooked(lambda output: output.cumsum(1)),
+    "across frames": lambda: hooked(lambda output: output.cumsum(1)),
+    "across labels": lambda: hooked(lambda output: output.cumsum(2)),
+    "distant clamp": lambda: hooked(lambda output: output.clamp(-200, 200)),
+    "backward hook": with_backward_hook,
     "tuple": lambda: hooked(lambda output: (output,)),
     "other shape": lambda: hooked(lambda output: output.sum(1)),
 }
@@ -158,6 +175,20 @@ def test_rounding_in_a_large_layer_is_not_taken_for_a_curve(dtype):
 def test_any_other_layer_is_refused(name, dtype):
     with pytest.raises(ValueError, match=r"output_layer must be affine.*call rnnt_loss"):
         step(NOT_AFFINE[name], LOSS, dtype=dtype)
+
+
+def test_a_layer_that_rounds_its_input_is_refused():
+    with pytest.raises(ValueError, match="must be affine"):
+        step(rounding, LOSS)
+
+
+def test_a_float16_bias_may_mask_a_class():
+    def make():
+        layer = hooked(torch.clone)
+        layer.weight.data[7], layer.bias.data[7] = -1, torch.finfo(torch.float16).min
+        return layer
+
+    assert_near(step(make, LOSS, dtype=torch.float16)[:1], step(make, unfused)[:1], 2e-3)
 
 
 def test_a_nan_weight_is_a_nan_loss():
