@@ -100,9 +100,9 @@ def _probe(width: int, dtype: torch.dtype, device: torch.device, largest: float)
     generator = torch.Generator("cpu").manual_seed(0)
     samples = 2 * torch.rand(_SAMPLES, width, generator=generator, device="cpu") - 1
     samples *= torch.tensor(_RANGES, device="cpu").clamp(max=largest)[:, None]
-    units = _STRETCH * torch.eye(width, dtype=dtype, device=device)
+    units = _STRETCH * torch.eye(width, dtype=torch.float32, device=device)
     filler = units.new_zeros((1 + width + _SAMPLES) % 2, width)
-    return torch.cat([units.new_zeros(1, width), units, filler, samples.to(units)]).view(1, 2, -1, width)
+    return torch.cat([units.new_zeros(1, width), units, filler, samples.to(units)]).view(1, 2, -1, width).to(dtype)
 
 
 def _is_masked(logits: Tensor) -> Tensor:
