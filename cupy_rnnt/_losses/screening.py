@@ -42,13 +42,15 @@ def settle(
     """
     rounds = min(max(problem.tokens // 128, 4), 32)  # More classes make a sweep cheaper beside scoring everything.
     live = tally[..., TALLY.unscored].sum(axis=1)
-    while True:
+    for rounds_left in range(rounds, -2, -1):  # The round at 0 scores all the rest.
         sums = tally.sum(axis=1).T
         open_ = ~(sums[TALLY.doubt] <= most_doubt)
         if not open_.any():
             return tally
         picked, scored = sums[TALLY.picked], live - sums[TALLY.unscored]
-        few = np.isfinite(sums[TALLY.doubt]) & (picked > 0) & (3 * (scored + picked) <= live) & (rounds > 0)
+        few = np.isfinite(sums[TALLY.doubt]) & (picked > 0) & (3 * (scored + picked) <= live) & (rounds_left > 0)
         counts = np.where(few[:, None], tally[..., TALLY.picked], tally[..., TALLY.unscored])
         tally = score(np.where(few, PICKED, UNSCORED) * open_, counts * open_[:, None])
-        rounds -= 1
+    raise RuntimeError(
+        "cupy_rnnt scored every cell, but some count as unscored. Run python -m cupy_rnnt on this device."
+    )

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cupy_rnnt.torch._private import untraced
+from cupy_rnnt.torch._private import has_backward_hook, has_global_hook, is_intercepted, untraced
 
 _STRETCH = 256  # The unit vectors' length. A power of two adds no rounding, and a large one dwarfs that of the bias.
 _RANGES = (0.25, 1, 4, 4, 4, 16, 64, 1024)  # Of the random rows. float16 would overflow beyond 64.
 _SAMPLES = len(_RANGES)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class NotAffineError(ValueError):
@@ -42,18 +41,13 @@ class Affine(NamedTuple):
     bias: Tensor | None
 
 
-def is_intercepted(module: nn.Module) -> bool:
-    """Whether calling this module may do more than its class's ``forward``. If PyTorch does not say, it may."""
-    return "forward" in module.__dict__ or any(getattr(module, hooks, True) for hooks in _HOOKS)
-
-
 def affine_form(layer: nn.Module, encoder_out: Tensor, predictor_out: Tensor) -> Affine:
     """Read a layer that is meant for the sum of these two, calling it at most once."""
     if (
         type(layer) is nn.Linear
         and type(layer.weight) is nn.Parameter
         and not is_intercepted(layer)
-        and not any(getattr(nn.modules.module, f"_global{hooks}", True) for hooks in _HOOKS)
+        and not has_global_hook()
     ):
         return Affine(layer.weight, layer.bias)
     form: Affine = _measure(layer, encoder_out, predictor_out)
@@ -76,7 +70,7 @@ def _measure(layer: nn.Module, encoder_out: Tensor, predictor_out: Tensor) -> Af
     # A layer of one type runs in it, which keeps its weights whole. One of several may rely on autocast.
     uniform = len(dtypes) == 1
     dtype = next(iter(dtypes)) if uniform else torch.promote_types(encoder_out.dtype, predictor_out.dtype)
-    if any(getattr(part, hooks, None) for part in layer.modules() for hooks in _HOOKS if "backward" in hooks):
+    if any(map(has_backward_hook, layer.modules())):
         raise NotAffineError("has a backward hook, which would not see the joiner's gradient")
     narrow = torch.float16 in {dtype, *dtypes} or (not uniform and torch.is_autocast_enabled(device.type))
     probe = _probe(width, dtype, device, 64 if narrow else max(_RANGES))

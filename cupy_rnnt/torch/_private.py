@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # As Inductor gets it, in a tenth of the time.
 _transforms_active = getattr(torch._C, "_are_functorch_transforms_active", None)
 _mode_count = getattr(torch._C, "_len_torch_dispatch_stack", None)
@@ -31,6 +32,19 @@ def transformed(tensors: Sequence[Tensor]) -> bool:
 
 def may_have_dispatch_mode() -> bool:
     return bool(_mode_count()) if _mode_count else True
+
+
+def is_intercepted(module: torch.nn.Module) -> bool:
+    """Whether calling this module may do more than its class's ``forward``. If PyTorch does not say, it may."""
+    return "forward" in module.__dict__ or any(getattr(module, hooks, True) for hooks in _HOOKS)
+
+
+def has_global_hook() -> bool:
+    return any(getattr(torch.nn.modules.module, f"_global{hooks}", True) for hooks in _HOOKS)
+
+
+def has_backward_hook(module: torch.nn.Module) -> bool:
+    return any(getattr(module, hooks, None) for hooks in _HOOKS if "backward" in hooks)
 
 
 def untraced(function: Callable[..., Any]) -> Any:

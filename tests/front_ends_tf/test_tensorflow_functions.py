@@ -314,7 +314,7 @@ def test_the_manual_runs_without_pytorch_or_cupy(tmp_path):
     code = python_of((ROOT / "docs" / "tensorflow.md").read_text(encoding="utf-8").replace("```py\n", "```python\n"))
     assert "model.fit" in code
     script = tmp_path / "page.py"
-    script.write_text(f"import sys; sys.modules.update(torch=None, cupy=None){code}", encoding="utf-8")
+    script.write_text(f"import sys; sys.modules.update(scipy=None, torch=None, cupy=None){code}", encoding="utf-8")
     environment = os.environ | {"PYTHONPATH": python_path()}
     result = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

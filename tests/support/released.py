@@ -111,7 +111,7 @@ def signatures(modules):
             value = getattr(module, name)
             found[f"{module.__name__}:{name}"] = _parameters(value) if callable(value) else []
             for method in ("forward", "reduce") if inspect.isclass(value) else ():
-                if hasattr(value, method):
+                if callable(getattr(value, method, None)):
                     found[f"{module.__name__}:{name}.{method}"] = _parameters(getattr(value, method))
     return found
 
