@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from cupy_rnnt.compat._shared import pad_labels, per_length
@@ -17,8 +19,6 @@ class CTCLoss(nn.Module):
     ``length_average``, else by B if ``size_average``. With ``reduce=False`` it is the losses themselves, [B, 1].
     """
 
-    reduce = True  # For pickles that lack it.
-
     def __init__(
         self, blank: int = 0, size_average: bool = False, length_average: bool = False, reduce: bool = True
     ) -> None:
@@ -27,6 +27,10 @@ class CTCLoss(nn.Module):
         self.size_average = size_average
         self.length_average = length_average
         self.reduce = reduce
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle lacks ``reduce``."""
+        super().__setstate__({"reduce": True, **state})  # type: ignore[no-untyped-call]
 
     def forward(self, acts: Tensor, labels: Integers, act_lens: Integers, label_lens: Integers) -> Tensor:
         require_tensors(acts=acts)
