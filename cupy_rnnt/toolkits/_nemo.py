@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cupy_rnnt.toolkits._drop_ins import twin_of
 from cupy_rnnt.toolkits._joiner import Joiner, Layers, Unfusable, deferring, fuse_joiners
 from cupy_rnnt.toolkits._mixins import Mixin, lineage, mix_in, require
-from cupy_rnnt.torch._affine import is_intercepted
+from cupy_rnnt.torch._private import is_intercepted
 
 _UTILITIES = importlib.import_module("nemo.utils.model_utils")
 
