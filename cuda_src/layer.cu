@@ -9,7 +9,7 @@ DEVICE real float_at(const void* array, int type, long long index) {
     return real(((const double*)array)[index]);
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __global__ void __launch_bounds__(BLOCK, 1)
 layer(Layer out, const void* weight, int weight_type, const void* bias, int bias_type, int classes) {
     const long long row = ((long long)blockIdx.x * BLOCK + threadIdx.x) / 32;
     if (row >= out.classes) return;  // A warp leaves whole.

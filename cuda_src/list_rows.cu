@@ -3,7 +3,7 @@
 
 struct Choice { long long mark, start; };
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __global__ void __launch_bounds__(BLOCK, 1)
 list_rows(Batch batch, unsigned char* marks, const Choice* choices, long long* rows, long long* cells, int tiles) {
     __shared__ int per_warp[BLOCK / 32];
     const Choice choice = choices[blockIdx.x];

@@ -2,7 +2,7 @@
 // live row becomes unscored and unsure.
 // Launch with a block of BLOCK threads for each tile: batch * tiles.
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __global__ void __launch_bounds__(BLOCK, 1)
 survey(Batch batch, const real* weights, unsigned char* marks, double* tally, double threshold, int tiles) {
     __shared__ double partial_sums[BLOCK / 32];
     const int b = blockIdx.x / tiles;

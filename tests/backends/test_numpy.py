@@ -197,9 +197,9 @@ def test_tensors_follow_pytorchs_number_of_threads(monkeypatch):
 def _threads_asked_for(front_end, monkeypatch):
     asked, for_each_span = set(), pool.for_each_span
 
-    def record(rows, columns, threads, task):
+    def record(rows, columns, threads, *rest):
         asked.add(threads)
-        for_each_span(rows, columns, threads, task)
+        for_each_span(rows, columns, threads, *rest)
 
     monkeypatch.setattr(pool, "for_each_span", record)
     front_end.rnnt_loss_and_grad(*ragged_batch(), blank=0)

@@ -12,16 +12,18 @@ from cupy_rnnt._core.options import CHECKS, Options
 
 PACKAGE = Path(cupy_rnnt.__file__).parent
 FILES = ("_arrays/functions.py", "_arrays/joiners.py", "*/_functional.py", "*/_modules.py", "*/_layers.py")
+CLASSES = {"RNNTLoss": "rnnt_loss", "JointRNNTLoss": "joint_rnnt_loss"}
 ARRAYS = {"band_starts", "seed", "grad_output", "out"}  # Keywords that are inputs, and not options.
 
 
 def signatures():
     """Yield the folder, name and keywords' defaults of each public function and constructor that takes a blank."""
     for path in (path for pattern in FILES for path in sorted(PACKAGE.glob(pattern))):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.FunctionDef) and "blank" in (names := [a.arg for a in node.args.kwonlyargs]):
-                defaults = [default and ast.unparse(default) for default in node.args.kw_defaults]
-                yield path.parent.name, node.name, dict(zip(names, defaults, strict=True))
+        for top in ast.parse(path.read_text(encoding="utf-8")).body:
+            for node in ast.walk(top):
+                if isinstance(node, ast.FunctionDef) and "blank" in (names := [a.arg for a in node.args.kwonlyargs]):
+                    defaults = [default and ast.unparse(default) for default in node.args.kw_defaults]
+                    yield path.parent.name, top.name, dict(zip(names, defaults, strict=True))
 
 
 SIGNATURES = {(folder, name): keywords for folder, name, keywords in signatures()}
@@ -35,8 +37,8 @@ def test_keywords_and_defaults_are_those_of_the_table(place):
         assert name in CHECKS
         if keywords[name] is not None:
             assert CHECKS[name](name, ast.literal_eval(keywords[name])) == Options._field_defaults[name], name
-    left_out = {"__init__": {"band_starts"}}.get(place[1], {"grad_output", "out"})
-    model = SIGNATURES["_arrays", place[1].removesuffix("_and_grad").replace("__init__", "rnnt_loss")]
+    left_out = {"band_starts", "seed"} if place[1] in CLASSES else {"grad_output", "out"}
+    model = SIGNATURES["_arrays", CLASSES.get(place[1], place[1].removesuffix("_and_grad"))]
     assert {name: default for name, default in keywords.items() if name not in left_out} == {
         name: default for name, default in model.items() if name not in left_out
     }
