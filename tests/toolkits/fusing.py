@@ -17,7 +17,7 @@ class Outcome(NamedTuple):
 
 
 class LatticeWatch(TorchDispatchMode):
-    """Sees any [B, T, U + 1, H] tensor, from which alone the logits can be made."""
+    """Sees any [B, T, U + 1, H] tensor, from which alone the logits can be made. One of two frames probes a layer."""
 
     seen = False
 
@@ -25,7 +25,7 @@ class LatticeWatch(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.dim() == 4 and tensor.shape[3] == JOINT_WIDTH:
-                self.seen |= min(tensor.shape[1:3]) > 1
+                self.seen |= min(tensor.shape[1:3]) > 1 and tensor.shape[:2] != (1, 2)
         return result
 
 
