@@ -54,7 +54,7 @@ def sections_of(problem: Problem) -> tuple[dict[str, slice], int]:
         "weights": real * problem.graph.emissions * problem.rows,  # The probability that a path uses each emission.
         "factor": real,  # What the reduction multiplies each loss by.
         "labels": 4 * batch * problem.width,
-        "band_starts": 4 * batch * problem.max_frames * problem.banded,
+        "band_starts": 4 * batch * problem.max_frames if problem.banded else 0,
         "marks": problem.rows,
     }
     sections, total = {}, 0

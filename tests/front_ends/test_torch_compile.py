@@ -1,11 +1,14 @@
 """The operators under ``torch.compile`` and ``opcheck``."""
 
 import pytest
+import sympy
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cupy_rnnt.torch as losses
 from cupy_rnnt._core.options import Options
+from cupy_rnnt._core.specs import Spec
+from cupy_rnnt._losses import fused
 from cupy_rnnt.torch import _operators
 from cupy_rnnt.torch._functional import tensors as named
 from support.front_ends import all_backends
@@ -57,6 +60,21 @@ def assert_compiles_once(step, batches, backend="aot_eager", tolerance=2e-6):
 @pytest.mark.parametrize("step", TRACED.values(), ids=TRACED)
 def test_one_graph_serves_every_shape(batches, step):
     assert_compiles_once(step, batches)
+
+
+@pytest.mark.parametrize("band_width", [0, 3])
+def test_the_fused_results_sizes_are_plain_arithmetic(band_width):
+    """PyTorch 2.8 hands a size's other operand to SymPy as it is, and SymPy does not multiply by a bool."""
+
+    def saved_bytes(frames):
+        shapes = {"encoder_out": (2, frames, 8), "predictor_out": (2, 5, 8), "weight": (9, 8), "targets": (2, 4)}
+        shapes |= {"band_starts": (2, frames)} if band_width else {}
+        specs = {name: Spec(shape, "float32") for name, shape in shapes.items()}
+        problem = fused.LOSS.describe(specs, Options(blank=0, save=True, band_width=band_width))
+        return fused.LOSS.results(problem)["records"].shape[0]
+
+    frames = sympy.Symbol("frames", integer=True)
+    assert saved_bytes(frames).subs(frames, 7) == saved_bytes(7) > 0
 
 
 def test_the_default_backend(batches):
