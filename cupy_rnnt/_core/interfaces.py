@@ -136,7 +136,7 @@ class Backend(Protocol[Array, Lattice]):
     Buffers come by name. Where a method takes ``rows``, the logits are a matrix of just those rows of the layout.
     """
 
-    chunk_bytes: int  # The fused joiner's default working memory.
+    chunk_bytes: int  # The fused joiner's default working memory. Half types take half, for as many rows.
     summing_rows: int  # The thinnest matrix that its matmul likes.
     queues: bool  # Whether it runs behind the host, as a GPU does. If not, results' buffers must hold zeros.
 

@@ -25,7 +25,7 @@ _BAND_FILL_BLOCKS = 16
 class CudaBackend(Generic[Array]):
     """Implements ``Backend``. Every buffer comes from the caller's library, and every launch is on its stream."""
 
-    chunk_bytes = 256 << 20
+    chunk_bytes = 512 << 20  # One chunk holds what the screen picks from 30 utterances of speech with 500 classes.
     summing_rows = SUMMING_ROWS
     queues = True
 

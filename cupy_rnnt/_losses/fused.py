@@ -100,8 +100,9 @@ class _Pass(Generic[Array, Lattice]):
         """Make the logits of the rows that the ledger has chosen, in two buffers that every chunk reuses."""
         device, (classes, size), dtype = self.backend.device, self.layer.weight.shape, self.problem.dtype
         rows, cells = self.ledger.chosen(count, self.joiner)
-        count, budget = rows.shape[0], self.problem.options.chunk_bytes or self.backend.chunk_bytes
-        most = min(max(budget // ((classes + size) * FLOAT_SIZES[dtype]), 1), _MOST_CHUNK_ROWS)
+        count, entry = rows.shape[0], FLOAT_SIZES[dtype]
+        budget = self.problem.options.chunk_bytes or self.backend.chunk_bytes // (2 if entry == 2 else 1)
+        most = min(max(budget // ((classes + size) * entry), 1), _MOST_CHUNK_ROWS)
         step = -(-count // -(-count // most)) if count else 1  # Equal chunks, so that none is tiny.
         chunk = _Chunk(rows, cells, device.empty((step, size), dtype), device.empty((step, classes), dtype))
         transposed = self.layer.weight.swapaxes(0, 1)

@@ -4,14 +4,17 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import cupy_rnnt
 import cupy_rnnt.torch as losses
 from cupy_rnnt import TDT
+from cupy_rnnt._core.ledger import TALLY, TILE
 from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.backend import CudaBackend
+from cupy_rnnt._cuda.ledger import CudaLedger
 from cupy_rnnt._cuda.plan import plan_for
 from cupy_rnnt.torch import _devices, _operators
 
@@ -102,6 +105,20 @@ def test_packed_rows_and_a_failed_check_do_read(driver, unreadable):
     driver.flag().is_raised.return_value = True
     with pytest.raises(NotImplementedError, match="meta tensor"):
         step(*unreadable)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("picked", "chunks"), [(100_000, 1), (140_000, 2)])
+def test_a_trained_batch_of_speech_fits_one_chunk(driver, unreadable, monkeypatch, dtype, picked, chunks):
+    """The benchmark's trained-like joiner scores 99,063 cells of 30 LibriSpeech lengths."""
+    unsure, sure = np.zeros((2, 30, -(-437 * 102 // TILE), len(TALLY)))
+    unsure[0, 0, [TALLY.unscored, TALLY.picked, TALLY.doubt]] = 700_000, picked, 1
+    monkeypatch.setattr(CudaLedger, "survey", mock.Mock(side_effect=[unsure, sure]))
+    monkeypatch.setattr(CudaBackend, "join", mock.Mock())
+    model = [torch.empty(shape, dtype=dtype, device="meta") for shape in ((30, 437, 512), (30, 102, 512), (500, 512))]
+    transcripts = [torch.empty(shape, dtype=torch.int32, device="meta") for shape in ((30, 101), (30,), (30,))]
+    losses.joint_rnnt_loss(*model, None, *transcripts, blank=0, activation="tanh", check=False)
+    assert CudaBackend.join.call_count == chunks
 
 
 def test_a_plan_serves_every_shape_and_scheduled_option_of_its_kind(driver, monkeypatch):
