@@ -1,47 +1,5 @@
 """The fused joiner inside the models of transformers, NeMo and ESPnet."""
 
-from __future__ import annotations
-
-import importlib
-from typing import TypeVar
-
-from torch import nn
-
-from cupy_rnnt.toolkits._mixins import lineage
+from cupy_rnnt.toolkits._fuse import fuse
 
 __all__ = ["fuse"]
-
-Model = TypeVar("Model", bound=nn.Module)
-
-# Models are known by name, so that no toolkit is imported. Their subclasses count.
-_MODULES = {
-    "transformers.ParakeetForRNNT": "_transformers",
-    "nemo.EncDecRNNTModel": "_nemo",
-    "espnet2.ESPnetASRModel": "_espnet",
-    "espnet2.ESPnetASRTransducerModel": "_espnet",
-}
-
-
-def fuse(model: Model) -> Model:
-    """Make a model's own training step use the fused loss, and never build the logits. Return the same model.
-
-    Its loss, gradients, decoding and ``state_dict`` stay as they were. The model may be inside a wrapper, such as
-    peft's. A joiner that cannot be fused gets this library's loss on stored logits, and one warning.
-
-    Raises
-    ------
-    TypeError
-        The model, or its loss, is not one that is known here.
-    RuntimeError
-        This version of the toolkit joins its joiner and its loss in another way.
-    """
-    parts = model.modules() if isinstance(model, nn.Module) else ()
-    found = {part: _MODULES[name] for part in parts for name in lineage(part) if name in _MODULES}
-    if not found:
-        raise TypeError(
-            f"model must be a transducer of transformers (Parakeet), NeMo or ESPnet; got {type(model).__name__}. "
-            "In any other model, call cupy_rnnt.torch.JointRNNTLoss in place of the joiner and the loss."
-        )
-    for part, module in found.items():
-        importlib.import_module(f"{__name__}.{module}").fuse(part)
-    return model
