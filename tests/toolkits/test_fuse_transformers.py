@@ -71,7 +71,8 @@ def test_compiled():
     torch.testing.assert_close(*gradients)
 
 
-def test_autocast():
+def test_autocast(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # oneDNN has no bfloat16 LSTM for AVX2.
     plain = with_lora(parakeet("TDT"))
     exact = outcome(plain, step("TDT"))
     theirs, ours = (
