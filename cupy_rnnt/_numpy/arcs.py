@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from cupy_rnnt._core.graph import Arc, skewed
-from cupy_rnnt._numpy import pool
+from cupy_rnnt._numpy import ctc, pool
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Indices
 
@@ -41,7 +40,9 @@ class Trellis:
             ScoredArc(arc, table, self.nodes(table, self.margin * self.size, self.size)[:, :-1])
             for arc, table in zip(arcs, tables, strict=True)
         ]
-        fill = self._ctc_filler(lattice) if graph.ctc else functools.partial(self._fill, lattice)
+        fill = functools.partial(self._fill, lattice)
+        if graph.ctc:
+            fill = functools.partial(self._gather, ctc.FrameScores(lattice, group, self.max_frames, self.width))
         pool.for_each(self.arcs, threads if tables.size > 4 * pool.BLOCK_ELEMENTS else 1, fill)
 
     def hop(self, arc: Arc) -> tuple[int, int]:
@@ -62,7 +63,7 @@ class Trellis:
         labels = np.full((len(self.arcs), self.batch, self.width), -1)
         for emitted, scored in zip(labels, self.arcs, strict=True):
             if self.graph.ctc:
-                emitted += ctc_emissions(lattice.columns[: self.width // 2 + 1, self.group, 0], scored.arc.du)
+                emitted += ctc.emissions(lattice.columns[: self.width // 2 + 1, self.group, 0], scored.arc.du)
             elif scored.arc.du:
                 emitted[...] = np.arange(self.width)
         return labels
@@ -82,30 +83,6 @@ class Trellis:
             b = np.flatnonzero((self.frame_counts >= arc.dt) & (self.ends >= arc.du))
             scores[b, self.frame_counts[b] - arc.dt, self.ends[b] - arc.du] = -np.inf
 
-    def _ctc_filler(self, lattice: Lattice) -> Callable[[ScoredArc], None]:
-        count = len(lattice.scores)
-        scores = np.empty((self.max_frames, self.batch, count + 1))
-        scores[..., :-1], scores[..., -1] = lattice.scores[:, self.group, : self.max_frames, 0].T, -np.inf
-
-        def fill(scored: ScoredArc) -> None:
-            emitted = ctc_emissions(lattice.columns[: self.width // 2 + 1, self.group, 0], scored.arc.du)
-            places = np.where(emitted < 0, count, emitted) + (count + 1) * np.arange(self.batch)[:, None]
-            scored.levels[: self.margin] = scored.levels[-1] = -np.inf
-            scores.reshape(self.max_frames, -1).take(places.reshape(-1), 1, scored.levels[self.margin : -1], "clip")
-
-        return fill
-
-
-def ctc_emissions(columns: Indices, step: int) -> Indices:
-    """Return [B, 2U + 1]: which of the emissions [U + 1, B] a step from each node scores, or -1. See graph.py."""
-    count, batch = columns.shape
-    emitted = np.tile(np.arange(2 * count - 1) // 2 + 1, (batch, 1))
-    b, u = np.nonzero((columns[1:-1] == columns[2:]).T)  # The labels that the next one repeats.
-    emitted[:, -1] = -1
-    if step == 0:
-        emitted[:, 0::2] = 0
-    elif step == 1:
-        emitted[b, 2 * u + 1] = 0
-    else:
-        emitted[:, 1::2] = emitted[b, 2 * u] = -1
-    return emitted
+    def _gather(self, frames: ctc.FrameScores, scored: ScoredArc) -> None:
+        scored.levels[: self.margin] = scored.levels[-1] = -np.inf
+        frames.of_step(scored.arc.du, out=scored.levels[self.margin : -1])

@@ -8,8 +8,8 @@ import numpy as np
 
 from cupy_rnnt._core.graph import BLANK, LABEL
 from cupy_rnnt._core.records import INVERSE_SUM, OCCUPANCY, PAIRS, PEAK, UTTERANCE
-from cupy_rnnt._numpy import pool
-from cupy_rnnt._numpy.arcs import Trellis, ctc_emissions
+from cupy_rnnt._numpy import ctc, pool
+from cupy_rnnt._numpy.arcs import Trellis
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Indices
 
@@ -65,7 +65,7 @@ def write(lattice: Lattice, block: Block, weights: Floats, records: Floats) -> N
         fields[PEAK], fields[INVERSE_SUM] = lattice.norms[0][block], lattice.norms[1][block]
     columns = lattice.columns[:, block.utterances, None, block.positions]
     if lattice.problem.graph.ctc:
-        weights, columns = _by_class(weights, columns[: weights.shape[3] // 2 + 1, :, 0, 0])
+        weights, columns = ctc.by_class(weights, columns[: weights.shape[3] // 2 + 1, :, 0, 0])
         fields[PAIRS + 2 * len(columns) :: 2] = -1
     elif lattice.problem.options.fastemit_lambda:
         weights[LABEL] *= 1 + lattice.problem.options.fastemit_lambda
@@ -93,26 +93,3 @@ def fill_pairs(fields: Floats, weights: Floats, columns: Indices, scores: Floats
     if len(columns) > BLANK and (shared := (columns[LABEL] == columns[BLANK]) & (columns[LABEL] >= 0)).any():
         values[BLANK] -= weights[LABEL] * shared
         np.copyto(fields[PAIRS + 2 * LABEL], -1, where=shared)
-
-
-def _by_class(weights: Floats, columns: Indices) -> tuple[Floats, Indices]:
-    """Sum CTC's weights [3, b, t, nodes] onto the first of the emissions [K, b] that has their class.
-
-    Return them as [K, b, t, 1], and the classes with -1 for the others.
-    """
-    count, batch = columns.shape
-    stay, step, skip = weights
-    used = np.empty((batch, count, weights.shape[2]), weights.dtype)
-    used[:, 0] = stay[..., 0::2].sum(axis=2)
-    b, node = np.nonzero(ctc_emissions(columns, 1) == 0)  # Between two equal labels, this step is a blank.
-    np.add.at(used[:, 0], b, step[b, :, node])
-    step[b, :, node] = 0
-    used[:, 1:] = (stay[..., 1::2] + step[..., :-1:2] + step[..., 1::2] + skip[..., :-1:2]).swapaxes(1, 2)
-    # Each class's first emission takes the weights of its second, then of its third, and so on.
-    earlier = np.tril((columns.T[:, :, None] == columns.T[:, None, :]) & (columns.T[:, :, None] >= 0), -1)
-    ranks, firsts = earlier.sum(axis=2), earlier.argmax(axis=2)
-    for rank in range(1, ranks.max() + 1):
-        b, k = np.nonzero(ranks == rank)
-        used[b, firsts[b, k]] += used[b, k]
-        used[b, k] = 0
-    return used.swapaxes(0, 1)[..., None], np.where(ranks.T == 0, columns, -1)[..., None, None]

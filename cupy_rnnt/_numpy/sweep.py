@@ -6,13 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from cupy_rnnt._numpy import running_sum
 from cupy_rnnt._numpy.arcs import Trellis
 from cupy_rnnt._numpy.rows import Floats, Indices
 
 # Below this many nodes per level, the number of NumPy calls costs more than the arithmetic in them.
 _NARROW_LEVEL = 512
-# Differences of running sums below this lose less than 1e-10.
-_HIGHEST_CLIMB = 1e5
 
 Combine = Callable[[Floats], object]
 
@@ -21,24 +20,29 @@ def sweep(trellis: Trellis, real: np.dtype[np.generic] | None, with_beta: bool) 
     """Return alpha and, if asked, beta, each [B, T + 1, W]. Paths are summed, or maximised if ``real`` is None."""
     # The choice ignores whether beta is wanted, so that the loss has the same bits either way.
     narrow = 2 * trellis.size < _NARROW_LEVEL
-    climb = _climb(trellis) if narrow and real == np.float32 else None
+    climb = running_sum.climb_of(trellis) if narrow and real == np.float32 else None
     if climb is not None:
-        return _by_column(trellis, climb, 1 + with_beta)
+        return running_sum.sweep(trellis, climb, 1 + with_beta)
     return _by_level(trellis, real if len(trellis.arcs) > 1 else None, 1 + with_beta, narrow)
 
 
 def _by_level(trellis: Trellis, real: np.dtype[np.generic] | None, directions: int, narrow: bool) -> list[Floats]:
-    """One step for each level, in which alpha moves forward and beta backward."""
-    (levels, positions, t_stride, u_stride), size, margin = trellis.layout, trellis.size, trellis.margin
+    """One step for each level, in which alpha moves forward and beta backward.
 
-    def shifted(table: Floats, ahead: int, offset: int) -> Floats:
-        """[levels, size] of a table with a margin, ``ahead`` levels earlier and ``offset`` places along."""
-        pitch = table.shape[1]
-        return np.ndarray((levels, size), np.float64, table, 8 * ((margin - ahead) * pitch + offset), (8 * pitch, 8))
-
+    A row of ``table`` holds one step's level of alpha, and then its level of beta.
+    """
+    layout, size, margin = trellis.layout, trellis.size, trellis.margin
     pitch = directions * size
-    table = np.empty((margin + levels + 1, pitch))  # Each step's alpha, and then its beta.
+    table = np.empty((margin + layout.levels + 1, pitch))
     table[: margin + 1] = -np.inf
+
+    def shifted(source: Floats, earlier: int, along: int) -> Floats:
+        """[levels, size] of a table with a margin, from some rows earlier and some places further along."""
+        row = source.shape[1]
+        start = (margin - earlier) * row + along
+        return np.ndarray((layout.levels, size), np.float64, source, 8 * start, (8 * row, 8))
+
+    # For each arc and direction: the values at its other end and its scores, both by step, and where their sum goes.
     terms = np.full((max(len(trellis.arcs), 2), pitch), -np.inf)
     sums = []
     for scored, term in zip(trellis.arcs, terms, strict=False):
@@ -48,86 +52,30 @@ def _by_level(trellis: Trellis, real: np.dtype[np.generic] | None, directions: i
             sums.append((shifted(table, ahead, size + across), scored.levels[margin:][::-1], term[size:]))
         table[:, :across] = -np.inf  # Beta's slice strays into the next row, perhaps before that is written.
 
-    lanes = np.arange(trellis.batch) * positions
-    origins = {0: lanes.tolist()}  # By step.
-    if directions == 2:
-        for end in (lanes + trellis.frame_counts * t_stride + trellis.ends * u_stride).tolist():
-            origins.setdefault(levels - 1 - end // size, []).append(size + end % size)
-
-    add, combine = np.add, _combiner(terms, real, narrow)
+    add, combine, origins = np.add, _combiner(terms, real, narrow), _origins(trellis, directions)
     for step, out in enumerate(table[margin:-1]):
         for values, score, term in sums:
             add(values[step], score[step], term)
         combine(out)
         if step in origins:
             out[origins[step]] = 0
-    alpha = trellis.nodes(table, margin * pitch, pitch)
-    return [alpha, trellis.nodes(table, (margin + levels) * pitch - size, -pitch)] if directions == 2 else [alpha]
+
+    paths = [trellis.nodes(table, margin * pitch, pitch)]
+    if directions == 2:  # Beta's level 0 was the last step.
+        paths.append(trellis.nodes(table, (margin + layout.levels) * pitch - size, -pitch))
+    return paths
 
 
-def _climb(trellis: Trellis) -> Floats | None:
-    """Return the running sum [W, B, T + 1] of each column's blank scores, if ``_by_column`` can rely on it."""
-    if [(arc.du, arc.du or arc.dt) for arc, _, _ in trellis.arcs] != [(0, 1), (1, 1)]:
-        return None
-    blanks = trellis.arcs[0].scores.transpose(2, 0, 1)
-    allowed = blanks > -np.inf
-    if np.count_nonzero(allowed) != trellis.frame_counts @ (trellis.ends + 1):
-        return None
-    climb = np.zeros((trellis.width, trellis.batch, trellis.max_frames + 1))
-    np.copyto(climb[..., 1:], blanks, where=allowed)
-    np.add.accumulate(climb, axis=2, out=climb)
-    return climb if max(climb.max(), -climb.min()) < _HIGHEST_CLIMB else None
-
-
-def _by_column(trellis: Trellis, climb: Floats, directions: int) -> list[Floats]:
-    """One step for each label, rather than for each level: in a small batch, the cost is the number of calls.
-
-    Measured against ``climb``, a blank scores 0, so a column is the running log-sum of the labels that enter it.
-    Beta is the same on the reversed lattice.
-    """
-    arc, _, scores = trellis.arcs[1]
-    width, batch, nodes = climb.shape
-    frames, values = scores.shape[1], np.empty((width, directions, batch, nodes))
-    leaving, entering = values[..., : nodes - arc.dt], values[..., arc.dt :]
-
-    def write_gains() -> None:
-        """Each node starts as the score of the label that enters it."""
-        values.fill(-np.inf)
-        for direction in (entering[1:, 0], entering[:0:-1, -1, :, ::-1])[:directions]:
-            gains = direction[..., :frames]
-            np.subtract(climb[:-1, :, :frames], climb[1:, :, arc.dt : arc.dt + frames], out=gains)
-            gains += scores.transpose(2, 0, 1)[:-1]
-
-    origins: dict[int, list[tuple[int, int, int]]] = {0: [(0, b, 0) for b in range(batch)]}
+def _origins(trellis: Trellis, directions: int) -> dict[int, list[int]]:
+    """By step, the places in its row at which an utterance's alpha or beta starts."""
+    layout = trellis.layout
+    first_nodes = np.arange(trellis.batch) * layout.positions
+    origins = {0: first_nodes.tolist()}
     if directions == 2:
-        for b, (t, u) in enumerate(zip(trellis.frame_counts.tolist(), trellis.ends.tolist(), strict=True)):
-            origins.setdefault(width - 1 - u, []).append((1, b, nodes - 1 - t))
-
-    def run(times: np.ufunc, plus: np.ufunc, one: float) -> None:
-        for u, column in enumerate(values):
-            if u:
-                times(leaving[u - 1], entering[u], entering[u])
-            for origin in origins.get(u, ()):
-                column[origin] = one
-            plus.accumulate(column, 2, None, column)
-
-    write_gains()
-    try:  # Plain sums and products are several times faster, and as exact unless the processor objects.
-        with np.errstate(over="raise", under="raise"):
-            np.exp(values, out=values)
-            run(np.multiply, np.add, 1.0)
-        if not values.max() < np.inf:  # Older NumPy does not report an overflow in accumulate.
-            raise FloatingPointError
-        np.log(values, out=values)
-    except FloatingPointError:
-        write_gains()
-        run(np.add, np.logaddexp, 0.0)
-    paths = [values[:, 0], values[::-1, -1, :, ::-1]][:directions]
-    paths[0] += climb
-    if directions == 2:
-        climb -= climb[trellis.ends, np.arange(batch), trellis.frame_counts][:, None]
-        paths[1] -= climb
-    return [path.transpose(1, 2, 0) for path in paths]
+        for end in (first_nodes + trellis.frame_counts * layout.t_stride + trellis.ends * layout.u_stride).tolist():
+            level, place = divmod(end, trellis.size)
+            origins.setdefault(layout.levels - 1 - level, []).append(trellis.size + place)
+    return origins
 
 
 def _combiner(terms: Floats, real: np.dtype[np.generic] | None, narrow: bool) -> Combine:

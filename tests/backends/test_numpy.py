@@ -16,7 +16,7 @@ import torch
 import cupy_rnnt
 from cupy_rnnt import TDT, MultiBlank
 from cupy_rnnt._numpy import backend as numpy_backend
-from cupy_rnnt._numpy import pool, sweep
+from cupy_rnnt._numpy import pool, running_sum, sweep
 from support.expectations import (
     FLOAT_TYPES,
     LAYOUTS,
@@ -332,8 +332,8 @@ def test_a_small_batch_is_swept_by_column_only_where_that_is_exact(topology, sca
         logits[0, 4, 2, 0] = -np.inf
     options = {"blank": 0, "reduction": "none", "topology": topology}
     wanted = cupy_rnnt.rnnt_loss_and_grad(logits.astype(np.float64), *transcripts, **options)  # Always by level.
-    calls, original = [], sweep._by_column
-    monkeypatch.setattr(sweep, "_by_column", lambda *arguments: calls.append(1) or original(*arguments))
+    calls, original = [], running_sum.sweep
+    monkeypatch.setattr(running_sum, "sweep", lambda *arguments: calls.append(1) or original(*arguments))
     loss, grad = cupy_rnnt.rnnt_loss_and_grad(logits, *transcripts, **options)
     assert bool(calls) == by_column
     np.testing.assert_allclose(loss, wanted[0], rtol=1e-6)
