@@ -1,0 +1,153 @@
+"""A transcript's words as they were written, and the labels that stand for each in a model's vocabulary."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+# What lies between spaces. Control characters, the zero-width space and the byte-order mark count as spaces.
+_RUN = re.compile(r"[^\s\x00-\x1f\x7f\u200b\ufeff]+")
+# By the characters' names.
+_UNSPACED_SCRIPTS = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|(HALFWIDTH )?KATAKANA|THAI|LAO|KHMER|MYANMAR|TIBETAN")
+_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+WORD_MARK = "\u2581"  # SentencePiece's, at the start of a word.
+_PIECE_MARKS = re.compile(f"^##(?=.)|[{WORD_MARK} ]")  # "##" is WordPiece's.
+_SPOKEN_SIGNS = "%&@#+="
+# Speech models are trained on plain punctuation, if on any.
+_PLAIN = {
+    **dict.fromkeys("\u2018\u2019\u02bc\u2032\u00b4`", "'"),
+    **dict.fromkeys("\u2010\u2011\u2212", "-"),
+    "\N{HORIZONTAL ELLIPSIS}": ". ",
+    "\N{FRACTION SLASH}": "/",
+}
+_NEAREST = {";": ",", ":": ",", "\N{IDEOGRAPHIC FULL STOP}": ".", "\N{IDEOGRAPHIC COMMA}": ","}
+_SHOUT = 3  # So many words in capitals, in a row, are not abbreviations.
+
+
+class Token(NamedTuple):
+    label: int
+    piece: str  # Its entry in the vocabulary.
+
+    @property
+    def letters(self) -> str:
+        return _PIECE_MARKS.sub("", self.piece)
+
+    @property
+    def sounds(self) -> bool:
+        return has_sound(self.letters)
+
+
+class Written(NamedTuple):
+    text: str
+    offset: int
+    tokens: list[Token]
+
+
+Tokenize = Callable[[str], list[Token] | None]
+
+
+def has_sound(text: str) -> bool:
+    """Punctuation has none."""
+    return any(_is_letter(c) or c in _SPOKEN_SIGNS or unicodedata.category(c) == "Sc" for c in text)
+
+
+def read_transcript(text: str, tokenize: Tokenize) -> list[Written]:
+    runs = list(_RUN.finditer(text))
+    speller = _Speller(tokenize)
+    words: list[Written] = []
+    for run, shouted in zip(runs, _shouted([run[0] for run in runs]), strict=True):
+        words += _words_of(run[0], run.start(), shouted, speller)
+    return words
+
+
+def _is_letter(character: str) -> bool:
+    """Or a digit, or an accent."""
+    return unicodedata.category(character)[0] in "LNM"
+
+
+def _is_unspaced(character: str) -> bool:
+    return bool(_UNSPACED_SCRIPTS.match(unicodedata.name(character, "")))
+
+
+def _shouted(runs: list[str]) -> list[bool]:
+    """Which are part of a passage in capitals. A model would spell those out letter by letter."""
+    cases = "".join("U" if run.isupper() else "-" if run.lower() == run.upper() else "l" for run in runs)
+    marked = re.sub(rf"U(-*U){{{_SHOUT - 1},}}", lambda passage: "S" * len(passage[0]), cases)
+    return [case == "S" for case in marked]
+
+
+class _Speller:
+    """Writes text as nearly as the vocabulary allows."""
+
+    def __init__(self, tokenize: Tokenize) -> None:
+        self._tokenize = tokenize
+        self.tokens = functools.cache(self._tokens)
+        self.character = functools.cache(self._character)
+
+    def _tokens(self, text: str) -> list[Token] | None:
+        """A model that falls back on bytes has seldom seen them, so they count as unknown."""
+        tokens = self._tokenize(text) if text else []
+        return None if tokens is None or any(_BYTE_PIECE.fullmatch(token.piece) for token in tokens) else tokens
+
+    def _character(self, character: str) -> str:
+        category = unicodedata.category(character)
+        if category[0] == "C":  # Such as a soft hyphen.
+            return ""
+        plain = _PLAIN.get(character) or unicodedata.normalize("NFKC", character)
+        if len(plain) > 1 and character not in plain:  # Such as a ligature or a fraction.
+            return "".join(map(self.character, plain))
+        bare = "".join(c for c in unicodedata.normalize("NFKD", plain) if not unicodedata.combining(c))
+        forms = [plain, character, plain.lower(), plain.upper(), bare, bare.casefold(), bare.upper()]
+        for form in (*forms, _NEAREST.get(plain, plain)):
+            if form.strip() and self.tokens(form):
+                return form
+        return " " if category == "Pd" or plain in " /_" else ""
+
+    def spell(self, word: str) -> str:
+        word = unicodedata.normalize("NFC", word)
+        # The letters are tried together first, for a vocabulary of whole words.
+        together = "".join(c if c.isalnum() and c.isascii() else self.character(c) for c in word)
+        apart = "".join(map(self.character, word))
+        forms = (" ".join(form.split()) for form in (together, together.lower(), apart))
+        return next((form for form in forms if self.tokens(form) is not None), "")
+
+
+def _words_of(run: str, offset: int, shouted: bool, speller: _Speller) -> Iterator[Written]:
+    """One word, unless the script has no spaces. There a word ends wherever one of the model's pieces does."""
+    units = _units(run)
+    spelled = [speller.spell(unit.lower() if shouted else unit) if has_sound(unit) else "" for unit in units]
+    tokens = speller.tokens("".join(spelled)) or []
+    sizes = [len(_PIECE_MARKS.sub("", unit)) for unit in spelled]
+    # The pieces cannot be shared out if the tokenizer has changed the text.
+    if len(units) == 1 or sum(sizes) != sum(len(token.letters) for token in tokens):
+        yield Written(run, offset, tokens)
+        return
+
+    remaining, text, own, owed = iter(tokens), "", [], 0
+    for unit, size in zip(units, sizes, strict=True):
+        text, owed = text + unit, owed + size
+        while owed > 0:
+            own.append(next(remaining))
+            owed -= len(own[-1].letters)
+        if owed == 0:
+            yield Written(text, offset, own)
+            offset, text, own = offset + len(text), "", []
+
+
+def _units(run: str) -> list[str]:
+    """Cut on both sides of each letter of a script without spaces. Accents and punctuation stay with their letter."""
+    if run.isascii():
+        return [run]
+    cuts, opening, previous = [0], None, ""
+    for index, character in enumerate(run):
+        category = unicodedata.category(character)
+        if category in ("Ps", "Pi", "Sc") and opening is None:
+            opening = index
+        elif category[0] in "LN":
+            if previous and (_is_unspaced(previous) or _is_unspaced(character)):
+                cuts.append(index if opening is None else opening)
+            previous, opening = character, None
+    return [run[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(run)], strict=True)]
