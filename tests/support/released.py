@@ -1,8 +1,14 @@
-"""What a release lets users depend on. ``python -m support.released FOLDER`` records it, from the release's code.
+"""What a release lets users depend on. Its files are made once, and every later version is held to them.
 
-The files are never made again: tests/project/test_released.py holds every later version to them.
+With a checkout of the release first on PYTHONPATH, and tests/ after it, these two record a version::
+
+    python -m support.released CHECKOUT tests/released/N
+    python tests/toolkits/test_released_models.py CHECKOUT tests/released/N
+
+Version 1 is commit 68266e6, and version 2 is 6f40df1.
 """
 
+import functools
 import importlib
 import inspect
 import json
@@ -13,12 +19,14 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import cupy_rnnt
 import cupy_rnnt.compat
 import cupy_rnnt.torch as losses
 from cupy_rnnt.compat import (
+    k2,
     nemo,
     optimized_transducer,
     torchaudio,
@@ -26,7 +34,9 @@ from cupy_rnnt.compat import (
     warprnnt_numba,
     warprnnt_pytorch,
 )
+from support import ROOT
 
+VERSIONS = sorted((ROOT / "tests" / "released").iterdir())
 DURATIONS = cupy_rnnt.TDT([0, 1, 2], sigma=0.05)
 
 
@@ -51,6 +61,12 @@ def _call_ctc(module, encoder, predictor, weight, bias, targets, *lengths):
     return module(encoder.transpose(0, 1), torch.tensor([1, 2, 2]), *lengths)
 
 
+def _call_joint(module, encoder, predictor, weight, bias, *transcripts):
+    layer = torch.nn.Linear(9, 9)
+    layer.weight, layer.bias = weight, bias
+    return module.eval()(encoder, predictor, layer, *transcripts)
+
+
 def _call(module, *given):
     return module(*stored(*given))
 
@@ -58,6 +74,10 @@ def _call(module, *given):
 # Each public module class: how to make one, and how to call it on ``inputs()``.
 MODULES = {
     "RNNTLoss": (lambda: losses.RNNTLoss(blank=-1, topology=DURATIONS, fastemit_lambda=0.1, clamp=0.3), _call),
+    "JointRNNTLoss": (
+        lambda: losses.JointRNNTLoss(blank=-1, activation="tanh", dropout=0.2, topology=DURATIONS, delay_penalty=0.1),
+        _call_joint,
+    ),
     "torchaudio.RNNTLoss": (lambda: torchaudio.RNNTLoss(clamp=0.3, reduction="sum"), _call),
     "nemo.RNNTLoss": (lambda: nemo.RNNTLoss(5, "mean_volume", "tdt", {"durations": [0, 1, 2]}), _call),
     "nemo.RNNTLoss.warprnnt": (lambda: nemo.RNNTLoss(8, loss_name="warprnnt"), _call),
@@ -70,25 +90,71 @@ MODULES = {
 }
 
 
-def _alignment(*given):
-    best = losses.rnnt_align(*stored(*given), blank=-1)
-    return best.frames, best.scores
+def _loss(*given, **options):
+    return losses.rnnt_loss(*stored(*given), blank=-1, topology=DURATIONS, clamp=0.3, **options)
 
 
-# A program for each forward operator.
+def _joint_loss(*given, **options):
+    return losses.joint_rnnt_loss(*given, blank=-1, activation="tanh", **options)
+
+
+def _additive_loss(*given, **options):
+    return losses.additive_rnnt_loss(*given[:2], *given[4:], blank=-1, **options)
+
+
+def _occupancy(*given, **options):
+    return losses.rnnt_occupancy(*stored(*given), blank=-1, **options)
+
+
+def _alignment(*given, **options):
+    return tuple(vars(losses.rnnt_align(*stored(*given), blank=-1, **options)).values())
+
+
+def _joint_alignment(*given):
+    return tuple(vars(losses.joint_rnnt_align(*given, blank=-1, activation="relu", topology=DURATIONS)).values())
+
+
+def _posteriors(*given):
+    loss, posteriors = k2.rnnt_loss(*stored(*given)[:2], 8, return_grad=True)
+    return loss, *posteriors
+
+
+def _unchecked_posteriors(encoder, predictor, weight, bias, targets, *lengths):
+    loss, posteriors = k2.rnnt_loss_smoothed(predictor, encoder, targets, 8, return_grad=True)
+    return loss, *posteriors
+
+
+def _gradients(*given):
+    total = _loss(*given) + _joint_loss(*given) + _additive_loss(*given) + _additive_loss(*given, check=False)
+    return tuple(gradient.detach() for gradient in torch.autograd.grad(total, given[:4]))
+
+
+# Exported programs, which between them hold every operator that a user's program can.
 PROGRAMS = {
-    "loss": lambda *given: losses.rnnt_loss(*stored(*given), blank=-1, topology=DURATIONS, clamp=0.3),
-    "joint_loss": lambda *given: losses.joint_rnnt_loss(*given, blank=-1, activation="tanh", dropout=0.2, seed=3),
-    "additive_emissions": lambda *given: losses.additive_rnnt_loss(*given[:2], *given[4:], blank=-1),
+    "loss": _loss,
+    "loss_unchecked": functools.partial(_loss, check=False),
+    "ctc": lambda *given: losses.ctc_loss(given[0], *given[4:], blank=-1, reduction="token_mean"),
+    "joint_loss": functools.partial(_joint_loss, dropout=0.2, seed=3),
+    "joint_loss_without_dropout": functools.partial(_joint_loss, topology=DURATIONS, fastemit_lambda=0.1),
+    "joint_alignment": _joint_alignment,
+    "additive_emissions": _additive_loss,
+    "additive_emissions_unchecked": functools.partial(_additive_loss, check=False),
     "band_starts": lambda *given: losses.choose_band_starts(*given[:2], *given[4:], blank=-1, band_width=2),
-    "align": _alignment,
-    "occupancy": lambda *given: losses.rnnt_occupancy(*stored(*given), blank=-1),
+    "alignment": _alignment,
+    "alignment_unchecked": functools.partial(_alignment, check=False),
+    "occupancy": _occupancy,
+    "occupancy_unchecked": functools.partial(_occupancy, check=False),
+    "posteriors": _posteriors,
+    "posteriors_unchecked": _unchecked_posteriors,
+    "gradients": _gradients,
 }
+# A seed's dropout mask may change from one version to the next, so this program has no lasting results.
+WITH_DROPOUT = "joint_loss"
 
 
 def outcome(function):
     """The results on ``inputs()`` and, of a loss, the gradients."""
-    given = inputs()
+    given = [torch.nn.Parameter(tensor) if tensor.requires_grad else tensor for tensor in inputs()]
     results = function(*given)
     results = results if isinstance(results, tuple) else (results,)
     if results[0].requires_grad:
@@ -110,10 +176,26 @@ def signatures(modules):
         for name in module.__all__:
             value = getattr(module, name)
             found[f"{module.__name__}:{name}"] = _parameters(value) if callable(value) else []
-            for method in ("forward", "reduce") if inspect.isclass(value) else ():
+            for method in ("forward", "reduce", "call") if inspect.isclass(value) else ():
                 if callable(getattr(value, method, None)):
                     found[f"{module.__name__}:{name}.{method}"] = _parameters(getattr(value, method))
     return found
+
+
+def record_signatures(path, modules):
+    lines = [f"{json.dumps(name)}: {json.dumps(found)}" for name, found in signatures(modules).items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def assert_signatures_hold(path):
+    """They have only gained parameters with defaults."""
+    old = json.loads(path.read_text())
+    now = signatures({name.partition(":")[0] for name in old})
+    for name, parameters in old.items():
+        positional = [parameter for parameter in parameters if parameter["kind"].startswith("POSITIONAL")]
+        assert now[name][: len(positional)] == positional, name
+        assert all(parameter in now[name] for parameter in parameters), name
+        assert all("is" in parameter for parameter in now[name] if parameter not in parameters), name
 
 
 def schemas():
@@ -138,25 +220,37 @@ def _drop_source_paths(script):
             archive.writestr(name, data)
 
 
+def each(pattern):
+    """Every version's files that match, as a test's parameters."""
+    paths = [path for folder in VERSIONS for path in sorted(folder.glob(pattern))]
+    return [pytest.param(path, id=f"{path.parent.name}-{path.stem}") for path in paths]
+
+
+def folder_to_record():
+    """From the command line, once it is certain that the code is the release's."""
+    checkout, folder = map(Path, sys.argv[1:])
+    assert Path(cupy_rnnt.__file__).parents[1].samefile(checkout), cupy_rnnt.__file__
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 def record(folder):
     drop_ins = [module.name for module in pkgutil.iter_modules(cupy_rnnt.compat.__path__, "cupy_rnnt.compat.")]
-    modules = [
-        "cupy_rnnt",
-        "cupy_rnnt.torch",
-        *(name for name in drop_ins if "._" not in name and "tensorflow" not in name),
-    ]
-    lines = [f"{json.dumps(name)}: {json.dumps(found)}" for name, found in signatures(modules).items()]
-    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    drop_ins = [name for name in drop_ins if "._" not in name and "tensorflow" not in name]
+    modules = ["cupy_rnnt", "cupy_rnnt.torch", "cupy_rnnt.toolkits", "cupy_rnnt.compat", *drop_ins]
+    record_signatures(folder / "signatures.json", modules)
     (folder / "schemas.json").write_text(json.dumps(schemas(), indent=1) + "\n")
 
     best = losses.rnnt_align(*stored(*inputs()), blank=-1)
     objects = {name: make() for name, (make, _) in MODULES.items()}
     objects |= {"TDT": DURATIONS, "MultiBlank": cupy_rnnt.MultiBlank([2, 4], 0.1), "Alignment.tensors": best}
-    objects["Alignment.arrays"] = cupy_rnnt.Alignment(best.frames.numpy(), best.scores.numpy())
+    objects["Alignment.arrays"] = cupy_rnnt.Alignment(*[field.numpy() for field in vars(best).values()])
     (folder / "objects.pickle").write_bytes(pickle.dumps(objects))
 
     torch.jit.script(MODULES["torchaudio.RNNTLoss"][0]()).save(folder / "scripted.pt")
+    torch.jit.trace(_Program(PROGRAMS["joint_loss_without_dropout"]), inputs()).save(folder / "traced.pt")
     _drop_source_paths(folder / "scripted.pt")
+    _drop_source_paths(folder / "traced.pt")
     for name, function in PROGRAMS.items():
         program = torch.export.export(_Program(function), inputs())
         for node in program.graph.nodes:
@@ -164,8 +258,9 @@ def record(folder):
         torch.export.save(program, folder / f"{name}.pt2")
 
     calls = {name: lambda *given, n=name: MODULES[n][1](objects[n], *given) for name in MODULES} | PROGRAMS
+    del calls[WITH_DROPOUT]
     torch.save({name: outcome(call) for name, call in calls.items()}, folder / "results.pt")
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+    record(folder_to_record())
