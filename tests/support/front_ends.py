@@ -23,7 +23,7 @@ from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._cuda.source import source_of
 from cupy_rnnt._numpy.device import NumpyDevice
 from cupy_rnnt.torch import _devices
-from support import emulator
+from support import emulator, torch_double
 
 _seeds = itertools.count()
 # How many leading arguments of each function are floats.
@@ -126,6 +126,7 @@ def on_emulator(side="end", launch=emulated_launch):
     with (
         mock.patch.object(calls, "backend_for", lambda _: backend(GuardedArrays(side))),
         mock.patch.object(_devices, "backend_for", lambda tensor: backend(EmulatedTensors(tensor.device))),
+        mock.patch.object(_devices, "has_kernels", lambda tensor: tensor.is_cpu),
     ):
         yield
 
@@ -246,6 +247,10 @@ class TorchFrontEnd(ArrayFrontEnd):
     def __init__(self, name):
         super().__init__(name)
         self.device = "cuda" if name == "torch-cuda" else "cpu"
+
+    def autocast(self, dtype=None):
+        """The autocast of the device that this stands for."""
+        return torch_double.autocast(dtype) if self.is_emulated else torch.autocast(self.device, dtype)
 
     def put(self, array):
         dtype = getattr(torch, array.dtype.name)
