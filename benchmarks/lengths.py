@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import io
 from pathlib import Path
 
 import numpy as np
@@ -30,36 +30,22 @@ def speech_lengths(table: Path | None) -> Lengths:
 def _read(table: Path) -> Lengths:
     import pandas
 
-    cells = pandas.read_csv(
-        table,
-        sep=None,
-        engine="python",
-        header=None,
-        dtype=str,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-        encoding="utf-8-sig",
-    )
-    lines = {line + 1: [cell.strip() for cell in row] for line, *row in cells.fillna("").itertuples()}
-    header = [name.lower() for name in lines.pop(1)]
-    if any(header.count(name) != 1 for name in _LEAST):
-        raise ValueError(f"line 1 names the columns {header}")
-    for line, row in lines.items():  # The first column may be an index with no name.
-        if any(cell and not name for name, cell in zip(header[1:], row[1:], strict=True)):
-            raise ValueError(f"line {line} has more cells than line 1 has names")
-    rows = {line: dict(zip(header, row, strict=True)) for line, row in lines.items() if any(row)}
-    lengths = tuple((_count(row, "frames", line), _count(row, "tokens", line)) for line, row in rows.items())
-    if len(lengths) < MOST_UTTERANCES:
-        raise ValueError(f"it has {len(lengths)} utterances; give at least {MOST_UTTERANCES}")
-    return lengths[:MOST_UTTERANCES]
-
-
-def _count(row: dict[str, str], column: str, line: int) -> int:
-    try:
-        value = float(row[column])
-    except ValueError:
-        value = np.nan
-    # 1.000 is a thousand in much of the world.
-    if not value.is_integer() or value < _LEAST[column] or re.fullmatch(r"[1-9]\d{0,2}\.000", row[column]):
-        raise ValueError(f"line {line} has {row[column]!r} for {column}, not a plain count of {_LEAST[column]} or more")
-    return int(value)
+    text = table.read_text(encoding="utf-8-sig")
+    above = text.removesuffix(text.lstrip(",; \t\n")).count("\n")  # Empty rows, which show no separator.
+    options = {"sep": None, "engine": "python", "skip_blank_lines": False, "skipinitialspace": True}
+    rows = pandas.read_csv(io.StringIO(text), skiprows=above, dtype=str, **options)
+    rows.columns = rows.columns.str.strip().str.lower()
+    if any(sum(rows.columns.str.fullmatch(rf"{name}(\.\d+)?")) != 1 for name in _LEAST):  # A repeat gets a number.
+        raise ValueError(f"line {above + 1} names the columns {[*rows]}")
+    # Cells without a name are counts that a comma has cut in two, unless they are a saved index, in the first column.
+    if not isinstance(rows.index, pandas.RangeIndex) or rows.iloc[:, 1:].filter(like="unnamed:").count().any():
+        raise ValueError(f"line {above + 2} or a later one has more cells than the header has names")
+    cells = rows.set_axis(rows.index + above + 2).dropna(how="all")[[*_LEAST]].fillna("")
+    counts = cells.apply(pandas.to_numeric, errors="coerce")
+    for name, least in _LEAST.items():
+        in_doubt = cells[name].str.fullmatch(r"[1-9]\d{0,2}\.000\s*")  # 1.000 is a thousand in much of the world.
+        for line in cells.index[(counts[name] % 1 != 0) | (counts[name] < least) | in_doubt]:
+            raise ValueError(f"line {line} has {cells[name][line]!r} for {name}, not a plain count of {least} or more")
+    if len(counts) < MOST_UTTERANCES:
+        raise ValueError(f"it has {len(counts)} utterances; give at least {MOST_UTTERANCES}")
+    return tuple((int(frames), int(tokens)) for frames, tokens in counts.to_numpy()[:MOST_UTTERANCES])

@@ -12,11 +12,11 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import inspect
 import sys
 import time
 import zipfile
 import zlib
+from inspect import signature
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -51,34 +51,23 @@ def made_up_batch() -> dict[str, Any]:
 
 
 def read_batch(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(
-                "this is not an .npz file. Write one with numpy.savez(path, logits=..., targets=..., ...)."
-            )
-    with np.load(path) as saved:
-        keys = {key.strip().lower(): key for key in saved}
-        if len(keys) < len(saved):
-            raise ValueError(f"two of its names differ only in case: {', '.join(saved)}. Keep one.")
-        fused = "logits" not in keys and any(name in keys for name in JOINER)
-        if missing := [name for name in [*(JOINER if fused else ["logits"]), *TRANSCRIPTS] if name not in keys]:
+    with np.lib.npyio.NpzFile(path) as saved:
+        fused = "logits" not in saved and any(name in saved for name in JOINER)
+        known = {*signature(cupy_rnnt.joint_rnnt_loss if fused else cupy_rnnt.rnnt_loss).parameters} - {"reduction"}
+        if missing := [name for name in [*(JOINER if fused else ["logits"]), *TRANSCRIPTS] if name not in saved]:
             raise ValueError(f"it lacks {', '.join(missing)}; it has {', '.join(saved) or 'nothing'}. See --help.")
-        loss = cupy_rnnt.joint_rnnt_loss if fused else cupy_rnnt.rnnt_loss
-        known = set(inspect.signature(loss).parameters) - {"reduction"}
-        if unused := [key for name, key in keys.items() if name not in known]:
-            print(f"Not used: {', '.join(unused)}")
-        for key in unused:
-            if meant := difflib.get_close_matches(key.lower(), known - keys.keys(), 1, cutoff=0.7):
-                raise ValueError(f"it has {key}, and no {meant[0]}. Rename {key}, or leave it out.")
-        return {name: read_array(saved, key) for name, key in keys.items() if name in known}
+        for name in sorted({*saved} - known):
+            if meant := difflib.get_close_matches(name.lower(), known - {*saved}, 1, cutoff=0.7):
+                raise ValueError(f"it has {name}, and no {meant[0]}. Rename {name}, or leave it out.")
+            print(f"Not used: {name}")
+        return {name: read_array(saved, name) for name in known & {*saved}}
 
 
-def read_array(saved: Any, key: str) -> Any:
+def read_array(saved: Any, name: str) -> Any:
     try:
-        array = saved[key]
-    except ValueError as error:
-        fix = "Save it as one padded array of numbers, or leave it out if it is None."
-        raise ValueError(f"cannot read {key} ({error}). {fix}") from None
+        array = saved[name]
+    except ValueError:
+        raise ValueError(f"cannot read {name}. Save one padded array, or leave it out if it is None.") from None
     if array.dtype == "V2":  # NumPy saves bfloat16 as two bytes with no type. They are the upper half of a float32.
         array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return array.item() if array.ndim == 0 else array
@@ -130,7 +119,9 @@ def main() -> None:
     args = parser.parse_args()
     try:
         report(with_flags(read_batch(args.file) if args.file else made_up_batch(), vars(args)))
-    except (OSError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except (zipfile.BadZipFile, zlib.error):
+        sys.exit(f"error: {args.file}: this is not a whole .npz file. Write one with numpy.savez; see --help.")
+    except (OSError, TypeError, ValueError) as error:
         sys.exit(f"error: {args.file or 'the made-up batch'}: {getattr(error, 'strerror', None) or error}")
 
 

@@ -1,4 +1,4 @@
-"""Speech for train_speech.py: a synthetic signal, spoken digits or a manifest, as log-mel features and text."""
+"""Speech for the examples: a synthetic signal, spoken digits or a manifest, as log-mel features and text."""
 
 from __future__ import annotations
 
@@ -106,8 +106,8 @@ def spoken_digits(folder: Path) -> Corpus:
     return _strings([*train.values()], [*test.values()], stretch=0.12)
 
 
-def manifest(path: Path) -> Corpus:
-    """One JSON object a line, with ``audio_filepath`` and ``text``. Every tenth is held out, up to 500."""
+def read_manifest(path: Path) -> list[Segment]:
+    """One JSON object a line, with ``audio_filepath`` and ``text``."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:
@@ -118,6 +118,12 @@ def manifest(path: Path) -> Corpus:
     segments = [_parse(line, f"{path}, line {n}", path.parent) for n, line in enumerate(lines, 1) if line.strip()]
     for segment in segments:
         segment.read(limit=1)  # Find a missing or unreadable file now, not an hour into training.
+    return segments
+
+
+def manifest(path: Path) -> Corpus:
+    """A manifest's utterances, in lower case. Every tenth is held out, up to 500."""
+    segments = [segment._replace(text=segment.text.lower()) for segment in read_manifest(path)]
     if len(segments) < 2:
         raise DataError(f"{path} needs at least 2 utterances, one of them to hold out; it has {len(segments)}.")
     held_out = range(0, len(segments), 10)[:500]
@@ -167,10 +173,8 @@ def _parse(line: str, where: str, folder: Path) -> Segment:
     for key in ("audio_filepath", "text"):
         if not isinstance(entry, dict) or not isinstance(entry.get(key), str):
             raise DataError(f'{where}: "{key}" is missing or is not a string. {example}')
-    text = " ".join(unicodedata.normalize("NFC", entry["text"]).lower().split())
-    # Alone, "duration" only describes the file, and is often rounded. Beside "offset" it cuts a segment out.
-    keys = ("offset", "duration") if entry.get("offset") is not None else ()
-    span = {key: entry[key] for key in keys if entry.get(key) is not None}
+    text = " ".join(unicodedata.normalize("NFC", entry["text"]).split())
+    span = {key: entry[key] for key in ("offset", "duration") if entry.get(key) is not None}
     for key, seconds in span.items():
         if type(seconds) not in (int, float) or not 0 <= seconds < 1e9:
             raise DataError(f'{where}: "{key}" must be a number of seconds, 0 or more; got {seconds!r}.')

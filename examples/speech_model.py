@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cupy_rnnt import TDT
-from cupy_rnnt.torch import additive_rnnt_loss, choose_band_starts, joint_rnnt_loss, rnnt_loss
+from cupy_rnnt.torch import JointRNNTLoss, additive_rnnt_loss, choose_band_starts, rnnt_loss
 
 BLANK = 0
 BAND_WIDTH = 5  # The label positions that the pruned loss keeps in each frame.
@@ -83,17 +83,17 @@ class Transducer(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """Return the sum of the batch's losses.
 
-        The fused loss reads the output layer's weights itself, so it belongs in here, where
-        DistributedDataParallel sees that they are used.
+        The fused loss takes the output layer itself, so it belongs in here, where DistributedDataParallel sees that
+        the layer is used.
         """
         encoded, predicted, lengths = self.joiner_inputs(batch)
         transcripts = batch.targets, lengths, batch.target_lengths
         lattice: dict[str, Any] = {"blank": BLANK, "topology": self.topology}
         options: dict[str, Any] = {**lattice, "reduction": "sum", "zero_infinity": True}
-        joiner = encoded, predicted, self.output.weight, self.output.bias
+        joiner = encoded, predicted, self.output
 
         if self.loss == "fused":
-            return joint_rnnt_loss(*joiner, *transcripts, activation="tanh", **options)
+            return JointRNNTLoss(activation="tanh", **options)(*joiner, *transcripts)
         if self.loss == "plain":
             return rnnt_loss(self.join(encoded, predicted), *transcripts, **options)
         if self.loss == "pruned":
@@ -101,9 +101,8 @@ class Transducer(nn.Module):
             heads = self.encoder_head(encoded), self.predictor_head(predicted)
             width = max(BAND_WIDTH, int((batch.target_lengths / lengths).ceil().max()) + 1)  # Room for a path.
             starts = choose_band_starts(*heads, *transcripts, band_width=width, **lattice)
-            pruned = joint_rnnt_loss(
-                *joiner, *transcripts, activation="tanh", band_starts=starts, band_width=width, **options
-            )
+            banded = JointRNNTLoss(activation="tanh", band_width=width, **options)
+            pruned = banded(*joiner, *transcripts, band_starts=starts)
             return pruned + 0.5 * additive_rnnt_loss(*heads, *transcripts, **options)
 
         from torchaudio.functional import rnnt_loss as torchaudio_loss

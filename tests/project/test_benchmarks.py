@@ -221,21 +221,26 @@ def test_the_command_explains_bad_files(tmp_path, capsys, flag, text, message):
         ("frames,tokens,", "{},{},"),
         ("frames,tokens", "{}.0,{}.0"),
         ("name,tokens,frames", "a,{1},{0}"),
+        ("frames,tokens", "{:.18e},{:.18e}"),
+        (",frames,tokens", "{1},{0},{1}"),
+        ("\nframes,tokens", "{},{}"),
+        ("\ufeff \r\n;\r\nframes;tokens", "{};{}"),
     ],
 )
 def test_a_table_of_lengths_reads_as_a_clean_one_does(tmp_path, header, row):
     lengths = tuple((1290 + n, n) for n in range(64))
-    (tmp_path / "table.csv").write_text("\n".join([header, *(row.format(*pair) for pair in lengths)]))
+    (tmp_path / "table.csv").write_text("\n".join([header, *(row.format(*pair) for pair in lengths)]), "utf-8")
     assert speech_lengths(tmp_path / "table.csv") == lengths
 
 
+@pytest.mark.parametrize("above", [0, 2])
 @pytest.mark.parametrize("line", [2, 70])
 @pytest.mark.parametrize("row", ["1,234,56", "12.5,3", "1.000,3", "12.000,3", "0,3", "12", "many,3", "inf,3"])
-def test_a_bad_row_of_lengths_is_named_by_its_line(tmp_path, row, line):
+def test_a_bad_row_of_lengths_is_named_by_its_line(tmp_path, row, line, above):
     lines = ["frames,tokens", "160,32", "", *["160,32"] * 70]
     lines.insert(line - 1, row)
-    (tmp_path / "table.csv").write_text("\n".join(lines))
-    with pytest.raises(ValueError, match=rf"line {line}\b"):
+    (tmp_path / "table.csv").write_text("\n" * above + "\n".join(lines))
+    with pytest.raises(ValueError, match=rf"line {line + above}\b"):
         speech_lengths(tmp_path / "table.csv")
 
 
@@ -270,7 +275,16 @@ def test_the_gpu_check_ends_each_part_that_runs_out_of_time(tmp_path):
     assert [part["outcome"] for part in parts.values()] == ["timed out"] * 4
 
 
-def test_a_cell_under_no_name_is_refused(tmp_path):
-    (tmp_path / "table.csv").write_text("frames,tokens,\n1,234,56\n" + "160,32,\n" * 64)
-    with pytest.raises(ValueError, match="line 2 has more cells"):
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ("frames,tokens,", "more cells than the header has names"),
+        ("frames,tokens,frames", "line 1 names the columns"),
+        ("frames,tokens,Tokens", "line 1 names the columns"),
+        ("frames,labels,words", "line 1 names the columns"),
+    ],
+)
+def test_a_table_whose_columns_are_in_doubt_is_refused(tmp_path, header, message):
+    (tmp_path / "table.csv").write_text(f"{header}\n1,234,56\n" + "160,32,\n" * 64)
+    with pytest.raises(ValueError, match=message):
         speech_lengths(tmp_path / "table.csv")

@@ -89,12 +89,12 @@ def test_quickstart_reads_joiner_inputs_and_logits(run):
 
 def test_quickstart_uses_or_names_everything_in_the_file(run):
     saved = dict(np.load(SPEECH))
-    assert "Not used: losses, alphabet\n" in run("quickstart.py", SPEECH)
+    assert "Not used: alphabet\nNot used: losses\n" in run("quickstart.py", SPEECH)
     floats = {name: saved[name].astype(ml_dtypes.bfloat16) for name in ("encoder_out", "predictor_out", "weight")}
     transcripts = {name: saved[name] for name in ("logit_lengths", "target_lengths")} | {
         "targets": saved["targets"] - 1
     }
-    np.savez("own.npz", **floats, **transcripts, Bias=saved["bias"], blank=16, activation="relu", topology="modified")
+    np.savez("own.npz", **floats, **transcripts, bias=saved["bias"], blank=16, activation="relu", topology="modified")
 
     encoder, predictor, weight = (array.astype(np.float64) for array in floats.values())
     logits = np.maximum(encoder[:, :, None] + predictor[:, None], 0) @ weight.T + saved["bias"]
@@ -114,7 +114,7 @@ def test_quickstart_uses_or_names_everything_in_the_file(run):
         ({"targets": [[7]]}, "targets"),
         ({"logit_lengths": [0.5]}, "logit_lengths"),
         ({"blank_id": 2}, "has blank_id, and no blank"),
-        ({"Targets": [[2]]}, "differ only in case"),
+        ({"Blank": 2}, "has Blank, and no blank"),
         ({"blank": np.array(None)}, "cannot read blank.*leave it out if it is None"),
         ({"blank": [0, 1]}, "blank must be an integer"),
     ],
@@ -231,9 +231,15 @@ def test_manifest_from_windows_with_mixed_audio(run, loss):
 
 
 @pytest.mark.parametrize(
-    ("span", "samples"), [({"offset": 0.1, "duration": 0.25}, 2000), ({"offset": 0.1}, 3200), ({"duration": 0.4}, 4000)]
+    ("span", "samples"),
+    [
+        ({"offset": 0.1, "duration": 0.25}, 2000),
+        ({"offset": 0.1}, 3200),
+        ({"duration": 0.4}, 3200),
+        ({"duration": 0.51}, 4000),
+    ],
 )
-def test_manifest_offset_cuts_a_segment(data, span, samples):
+def test_manifest_offset_and_duration_cut_a_segment(data, span, samples):
     write_audio("a.wav")
     Path("m.jsonl").write_text(f"{entry(**span)}\n{entry()}")
     assert len(data.load(Path("m.jsonl")).held_out[0].samples) == samples
