@@ -88,7 +88,7 @@ def visited(case: Case, device: str) -> Result:
 
         return mock.patch.object(backend, method, counted)
 
-    with counting("score", "rows", "scored"), counting("unjoin", "cells", "occupied"):
+    with counting("score", "rows", "scored"), counting("unjoin", "d_hidden", "occupied"):
         step()
     return {share: count / case.live_cells for share, count in counts.items()}
 

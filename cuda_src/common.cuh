@@ -1,8 +1,8 @@
 // Number types and 16-byte vectors. Needs no header, so it compiles alike under NVRTC and on the host.
 //
 // Python defines `real` (float or double), the type of a row's arithmetic, and for the kernels that read
-// the caller's floats also STORED, the name of one of the four types below. It also declares the constants in
-// _cuda/source.py and the structs in _cuda/structs.py, which the kernels take by value.
+// the caller's floats also STORED, the name of one of the four types below. It also declares the constants and
+// structs in _cuda/source.py, and the structs in _cuda/structs.py, which the kernels take by value.
 
 #ifndef DYNAMIC_SHARED
 #define DYNAMIC_SHARED(type, name) extern __shared__ type name[]
@@ -107,8 +107,7 @@ DEVICE int to_boundary(const Stored* pointer) {
 }
 #endif
 
-// The parts of a record, which _core/records.py describes.
-struct alignas(16) RecordHead { real utterance, peak, inverse_sum, occupancy; };
+// A record is a RecordHead and then these: see _core/records.py.
 struct alignas(2 * sizeof(real)) Pair { real column, value; };
 
 // The sum of `value` over a block of BLOCK threads, in a fixed order. Every thread must call it.

@@ -25,12 +25,6 @@ DEVICE void reduce_loss(const Batch& batch, int reduction, bool zero_infinity, r
     if (factor) *factor = dropped ? 0 : real(1 / divisor);
 }
 
-// A record of an odd number of pairs leaves the next one off the 16-byte grid.
-DEVICE void store_head(real* record, RecordHead head) {
-    reinterpret_cast<Pair*>(record)[0] = {head.utterance, head.peak};
-    reinterpret_cast<Pair*>(record)[1] = {head.inverse_sum, head.occupancy};
-}
-
 DEVICE void record_transducer(const Batch& batch, long long index, real* records, real* occupancies,
                               real* raw_weights) {
     const Cell cell = locate(batch, index, true);  // The reads outnumber the write, so they are what coalesces.
@@ -58,7 +52,7 @@ DEVICE void record_transducer(const Batch& batch, long long index, real* records
     if (occupancies) occupancies[cell.row] = occupancy.tokens;
     if (!records) return;
 
-    Record record = head_of<Record>(batch, cell, occupancy.tokens, batch.norms + cell.row);
+    Record record = {head_of(batch, cell, occupancy.tokens, batch.norms + cell.row)};
     if (on_paths)
         fill_pairs(record, batch, cell, batch.emissions[slot_of(batch, cell.b, cell.t, cell.u)], occupancy, weights);
     reinterpret_cast<Record*>(records)[cell.row] = record;
@@ -97,7 +91,7 @@ DEVICE void record_ctc(const Batch& batch, long long row, real* records) {
         pairs[k] = {real(k ? labels[k - 1] : batch.blank), value_of(batch, log_softmax, 1, weight)};
     }
     const real occupancy = cell.live && cell.utterance.bad ? real(not_a_number()) : real(on_paths);
-    if (lane == 0) store_head(record, head_of<RecordHead>(batch, cell, occupancy, batch.norms + cell.row));
+    if (lane == 0) *reinterpret_cast<RecordHead*>(record) = head_of(batch, cell, occupancy, batch.norms + cell.row);
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 1)

@@ -15,10 +15,9 @@ struct alignas(16) Recipe {
 };
 
 DEVICE Recipe recipe_of(const Scaling& scaling, const real* record) {
-    const Pair first = reinterpret_cast<const Pair*>(record)[0], second = reinterpret_cast<const Pair*>(record)[1];
-    const RecordHead head = {first.column, first.value, second.column, second.value};
+    const RecordHead head = *reinterpret_cast<const RecordHead*>(record);
     if (head.occupancy <= real(scaling.threshold)) return {};
-    real scale = *scaling.factor;
+    real scale = scaling.factor ? *scaling.factor : 1;
     if (scaling.upstream) scale *= scaling.upstream[int(head.utterance) * scaling.upstream_stride];
     if (scale == 0) return {};
     if (head.occupancy != head.occupancy) return {0, 0, head.occupancy, 0};

@@ -16,25 +16,55 @@ DEVICE real mish_gate(real x) {  // tanh(softplus(x))
     return grown * (grown + 2) / (grown * (grown + 2) + 2);
 }
 
+// A maximum that keeps a NaN.
+DEVICE real positive_part(real x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(real) == 4) {
+        float part;
+        asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(part) : "f"(float(x)));
+        return part;
+    }
+#endif
+    return x < 0 ? 0 : x;
+}
+
+DEVICE float rounded_to_bfloat16(float x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    unsigned pair;  // The first operand becomes the high half, so with a low half of 0 the pair is already a float.
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+    return __uint_as_float(pair);
+#else
+    bfloat16 rounded;
+    narrow(x, rounded);
+    return widen(rounded);
+#endif
+}
+
 DEVICE real activate(real x) { return ACTIVATION; }
 DEVICE real slope(real x) { return SLOPE; }
 
-// MurmurHash3's finaliser. _numpy/joiner.py makes the same mask.
+// The dropout mask, which _core/joiner.py describes. `mix` is MurmurHash3's finaliser.
 DEVICE unsigned mix(unsigned word) {
     word = (word ^ word >> 16) * 0x85ebca6bu;
     word = (word ^ word >> 13) * 0xc2b2ae35u;
     return word ^ word >> 16;
 }
 
+DEVICE bool drops(const Joiner& joiner) { return joiner.odd_cutoff; }
+DEVICE unsigned cutoff_of(const Joiner& joiner, int h) { return h % 2 ? joiner.odd_cutoff : joiner.even_cutoff; }
+DEVICE unsigned multiplier_of(const Joiner& joiner, int h) {
+    return mix(unsigned(h >> joiner.has_copies) + unsigned(HASH_START)) | 1;
+}
+
 DEVICE unsigned dropout_key(const Joiner& joiner, int b, int t, int u) {
-    const unsigned seeded = mix(mix(0x9e3779b9u + unsigned(joiner.seed)) + unsigned(joiner.seed >> 32));
+    const unsigned seeded = mix(mix(unsigned(HASH_START) + unsigned(joiner.seed)) + unsigned(joiner.seed >> 32));
     return mix(mix(mix(seeded + b) + t) + u);
 }
 
 DEVICE real dropout_factor(const Joiner& joiner, unsigned key, int h) {
-    return mix(key ^ h * 0x9e3779b9u) >= joiner.cutoff ? real(joiner.keep_scale) : 0;
+    return key * multiplier_of(joiner, h) >= cutoff_of(joiner, h) ? real(joiner.keep_scale) : 0;
 }
 
-DEVICE bool is_dropped(const Joiner& joiner, int b) {
+DEVICE bool has_no_upstream(const Joiner& joiner, int b) {
     return joiner.upstream && joiner.upstream[b * joiner.upstream_stride] == 0;
 }

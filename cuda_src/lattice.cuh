@@ -14,11 +14,6 @@ DEVICE constexpr Arc arc_at(int k) {
 
 struct alignas(2 * sizeof(real)) Norm { real peak, sum; };
 struct alignas(EMISSIONS % 2 ? 8 : 16) Emissions { double of[EMISSIONS]; };
-struct alignas(16) Utterance {
-    int frame_count, label_count;
-    int bad;  // Whether the loss is NaN.
-    int is_probability;  // Whether its paths' weights can sum to no more than 1, but for rounding.
-};
 
 DEVICE long long slot_of(const Batch& batch, int b, int t, int u) {
     return b * batch.slots + (long long)t * batch.t_stride + (long long)u * batch.u_stride;

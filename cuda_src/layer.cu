@@ -25,5 +25,5 @@ layer(Layer out, const void* weight, int weight_type, const void* bias, int bias
     if (threadIdx.x % 32) return;
     narrow(row >= classes ? real(-infinity()) : bias ? float_at(bias, bias_type, row) : 0, stored);
     out.bias[row] = stored;
-    out.sizes[row] = squares + (widen(stored) < 0 ? 0 : widen(stored) * widen(stored));  // -inf is allowed.
+    out.squared_norms[row] = squares;
 }

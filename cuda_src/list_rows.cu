@@ -1,7 +1,5 @@
 // Lists, in order, the rows that have their tile's chosen mark, and their cells. `cells` may be `rows` without a band.
-// Unless it lists those that matter, for backward, it counts them as scored. Launch as survey.cu.
-
-struct Choice { long long mark, start; };
+// Unless it lists those that matter, for backward, it counts them as scored. Launch as mark.cu.
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 1)
 list_rows(Batch batch, unsigned char* marks, const Choice* choices, long long* rows, long long* cells, int tiles) {

@@ -1,7 +1,7 @@
 // From a row's weights and emissions to its record, which _core/records.py describes.
 
 struct alignas(EMISSIONS % 2 ? sizeof(Pair) : 16) Record {
-    real utterance, peak, inverse_sum, occupancy;
+    RecordHead head;
     Pair pairs[EMISSIONS];
 };
 struct Occupancy { real tokens, durations; };  // Of each softmax.
@@ -17,8 +17,7 @@ DEVICE Occupancy weigh(const Batch& batch, const Cell& cell, real* weights) {
 }
 
 // `norm` is read only where there is a softmax that matters.
-template <class Head>
-DEVICE Head head_of(const Batch& batch, const Cell& cell, real occupancy, const Norm* norm) {
+DEVICE RecordHead head_of(const Batch& batch, const Cell& cell, real occupancy, const Norm* norm) {
     if (batch.from_log_probs || !(occupancy > 0)) return {real(cell.b), 0, 0, occupancy};
     return {real(cell.b), norm->peak, 1 / norm->sum, occupancy};
 }

@@ -1,5 +1,5 @@
-// The screen: gives every live cell the emissions of a softmax over just the classes that its arcs use, and a mark.
-// It writes no hidden layer. A cell is unsure unless every logit's square is provably below `room`.
+// The screen: gives every live cell a mark, and upper bounds on its emissions from a softmax over just the classes that
+// its arcs use. It writes no hidden layer. A cell is unsure unless every logit's square is provably below the room.
 //
 // A block takes a patch of PATCH_FRAMES by SCREEN_POSITIONS cells, and a thread SCREEN_FRAMES frames at one position.
 // The hidden units pass through shared memory a slab at a time, so that each is read once for the whole patch.
@@ -8,9 +8,14 @@
 constexpr int PATCH_FRAMES = BLOCK / SCREEN_POSITIONS * SCREEN_FRAMES;
 constexpr int SLAB = 32;
 
+// A logistic activation of e + p needs only the product of exp(rate * e) and exp(rate * p), so a slab holds those.
+constexpr bool CAN_FACTOR = LOGISTIC_GAIN != 0 && sizeof(real) == 4;
+// Otherwise bfloat16's rounding of the hidden layer is repeated here, which costs less than allowing for it.
+constexpr bool ROUNDS_HIDDEN = STORED_TYPE == BFLOAT16 && !CAN_FACTOR;
+
 struct alignas(SCREEN_FRAMES % 4 ? sizeof(real) : 16) Frames { real of[SCREEN_FRAMES]; };
 struct alignas(2 * sizeof(real)) Position { real predictor, label_weight; };
-struct alignas(EMISSIONS > 3 ? 16 : sizeof(real)) Common { real of[EMISSIONS - 1]; };  // The other emissions' weights.
+struct alignas(EMISSIONS > 2 ? 16 : 8) Common { real weights[EMISSIONS - 1]; unsigned multiplier; };  // After the label.
 
 // One spare column in each row spreads a column's writes over the banks.
 struct Slab {
@@ -21,82 +26,115 @@ struct Slab {
 
 struct Patch { int b, t, u; Utterance utterance; };
 
+// Fills the slab, and returns whether its inputs are factored. Every thread must call it.
 // Past an utterance's lengths its last row is read again, and past the last unit the weights are 0.
-DEVICE void load(Slab& slab, const Batch& batch, const Joiner& joiner, const Layer& layer, const Patch& patch,
+DEVICE bool load(Slab& slab, const Batch& batch, const Joiner& joiner, const Layer& layer, const Patch& patch,
                  int base) {
-    const int unit = threadIdx.x % SLAB, h = base + unit;
+    constexpr int STEP = BLOCK / SLAB;
+    const int unit = threadIdx.x % SLAB, h = base + unit, first = threadIdx.x / SLAB;
     const auto at = [&](const Stored* rows, long long row) {
         return h < joiner.size ? widen(rows[row * joiner.size + h]) : 0;
     };
+    real frames[PATCH_FRAMES / STEP];
+    Position positions[SCREEN_POSITIONS / STEP];
+    bool plain = !CAN_FACTOR || batch.from_log_probs;  // Raw scores are final, so they need every digit.
 #pragma unroll
-    for (int k = 0; k < PATCH_FRAMES * SLAB / BLOCK; ++k) {
-        const int i = threadIdx.x / SLAB + k * (BLOCK / SLAB), t = min(patch.t + i, patch.utterance.frame_count - 1);
-        slab.encoder[unit][i / SCREEN_FRAMES].of[i % SCREEN_FRAMES] =
-            at(joiner.encoder, (long long)patch.b * batch.max_frames + t);
+    for (int k = 0; k < PATCH_FRAMES / STEP; ++k) {
+        const int t = min(patch.t + first + k * STEP, patch.utterance.frame_count - 1);
+        frames[k] = at(joiner.encoder, (long long)patch.b * batch.max_frames + t);
+        plain |= !(fabs(frames[k]) <= real(LARGEST_FACTORED));
     }
 #pragma unroll
-    for (int k = 0; k < SCREEN_POSITIONS * SLAB / BLOCK; ++k) {
-        const int i = threadIdx.x / SLAB + k * (BLOCK / SLAB), u = min(patch.u + i, patch.utterance.label_count);
+    for (int k = 0; k < SCREEN_POSITIONS / STEP; ++k) {
+        const int u = min(patch.u + first + k * STEP, patch.utterance.label_count);
         const int label = max(labels_of(batch, patch.b)[u], 0);
-        slab.positions[unit][i] = {at(joiner.predictor, (long long)patch.b * batch.width + u), at(layer.weight, label)};
+        positions[k] = {at(joiner.predictor, (long long)patch.b * batch.width + u), at(layer.weight, label)};
+        plain |= !(fabs(positions[k].predictor) <= real(LARGEST_FACTORED));
     }
-    for (int e = BLANK + threadIdx.x / SLAB; e < EMISSIONS; e += BLOCK / SLAB)
-        slab.common[unit].of[e - BLANK] = at(layer.weight, column_of(batch, e, 0));
+    const bool factored = !__syncthreads_or(plain) && CAN_FACTOR;  // The barrier also ends the use of the last slab.
+
+    const auto staged = [&](real x) { return factored ? exponential(real(LOGISTIC_RATE) * x) : x; };
+#pragma unroll
+    for (int k = 0; k < PATCH_FRAMES / STEP; ++k) {
+        const int i = first + k * STEP;
+        slab.encoder[unit][i / SCREEN_FRAMES].of[i % SCREEN_FRAMES] = staged(frames[k]);
+    }
+#pragma unroll
+    for (int k = 0; k < SCREEN_POSITIONS / STEP; ++k)
+        slab.positions[unit][first + k * STEP] = {staged(positions[k].predictor), positions[k].label_weight};
+    for (int e = BLANK + first; e < EMISSIONS; e += STEP)
+        slab.common[unit].weights[e - BLANK] = at(layer.weight, column_of(batch, e, 0));
+    if (first == STEP - 1) slab.common[unit].multiplier = multiplier_of(joiner, h);
+    __syncthreads();
+    return factored;
 }
 
+// The hidden layer's squares are summed before dropout, which must not hide a NaN.
 struct Sums { real logits[SCREEN_FRAMES][EMISSIONS], squares[SCREEN_FRAMES]; };
 
-template <bool drops>
-DEVICE void accumulate(Sums& sums, const Slab& slab, const Joiner& joiner, const unsigned* keys, int base) {
-#pragma unroll 4
+DEVICE real hidden_of_factors(real product_plus_one) {
+    return real(LOGISTIC_OFFSET) + real(LOGISTIC_GAIN) * __fdividef(1, product_plus_one);
+}
+
+// Unless it rounds the hidden layer, it leaves out the dropout's scale.
+template <bool factored, bool drops>
+DEVICE void accumulate(Sums& sums, const Slab& slab, const Joiner& joiner, const unsigned* keys) {
+#pragma unroll 8
     for (int unit = 0; unit < SLAB; ++unit) {
         const Frames frames = slab.encoder[unit][threadIdx.x / SCREEN_POSITIONS];
         const Position position = slab.positions[unit][threadIdx.x % SCREEN_POSITIONS];
         const Common common = slab.common[unit];
 #pragma unroll
         for (int i = 0; i < SCREEN_FRAMES; ++i) {
-            real hidden = activate(frames.of[i] + position.predictor);
-            if (drops) hidden *= dropout_factor(joiner, keys[i], base + unit);
+            real hidden = factored ? hidden_of_factors(frames.of[i] * position.predictor + 1)
+                                   : activate(frames.of[i] + position.predictor);
+            if (ROUNDS_HIDDEN) hidden = rounded_to_bfloat16(drops ? hidden * real(joiner.keep_scale) : hidden);
             sums.squares[i] += hidden * hidden;
+            if (drops && keys[i] * common.multiplier < cutoff_of(joiner, unit)) continue;
             sums.logits[i][LABEL] += hidden * position.label_weight;
 #pragma unroll
-            for (int e = BLANK; e < EMISSIONS; ++e) sums.logits[i][e] += hidden * common.of[e - BLANK];
+            for (int e = BLANK; e < EMISSIONS; ++e) sums.logits[i][e] += hidden * common.weights[e - BLANK];
         }
     }
 }
 
-// The largest of the classes' squared sizes, or more; infinite if one is NaN. Every thread must call it.
-DEVICE real largest_size(const Layer& layer) {
-    __shared__ real per_warp[BLOCK / 32];
-    real top = 1;  // The hidden layer itself must fit too.
-    for (int v = threadIdx.x; v < layer.classes; v += BLOCK)
-        top = layer.sizes[v] == layer.sizes[v] ? larger(top, layer.sizes[v]) : real(infinity());
-    for (int gap = 16; gap > 0; gap /= 2) top = larger(top, __shfl_xor_sync(WHOLE_WARP, top, gap));
-    if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = top;
-    __syncthreads();
-    for (int warp = 0; warp < BLOCK / 32; ++warp) top = larger(top, per_warp[warp]);
-    return top;
+// The log-softmax of logits[first : stop], each with its own logit as high as a matmul may make it and the others' as
+// low. `twin` is an emission that has the class of another, and so counts once.
+template <int first, int stop>
+DEVICE void bound(const real* logits, const real* slack, int twin, Emissions& bounds) {
+    Softmax lowest;
+#pragma unroll
+    for (int e = first; e < stop; ++e) lowest.peak = larger(lowest.peak, e == twin ? LOWEST : logits[e] - slack[e]);
+#pragma unroll
+    for (int e = first; e < stop; ++e)
+        if (e != twin) lowest.add(logits[e] - slack[e]);
+#pragma unroll
+    for (int e = first; e < stop; ++e) bounds.of[e] = smaller(log_softmax(logits[e] + slack[e], lowest.norm()), 0.0);
 }
 
-DEVICE void store_bounds(const Batch& batch, const Layer& layer, const Cell& cell, real* logits, bool sure) {
+// `error` is how far a product with weights of norm 1 may be off.
+DEVICE Emissions bounds_of(const Batch& batch, const Layer& layer, const Cell& cell, real* logits, real error,
+                           real logit_rounding) {
     const int label = labels_of(batch, cell.b)[cell.u];
+    real slack[EMISSIONS];
+    Emissions bounds;
 #pragma unroll
     for (int e = 0; e < EMISSIONS; ++e) {
-        const bool exists = sure && (e != LABEL || label >= 0);
-        logits[e] = exists ? logits[e] + widen(layer.bias[column_of(batch, e, label)]) : real(-infinity());
+        const int column = column_of(batch, e, label);
+        bounds.of[e] = logits[e] = column < 0 ? real(-infinity()) : logits[e] + widen(layer.bias[column]);
+        slack[e] = smaller(fabs(logits[e]), -LOWEST) * logit_rounding + error * sqrt(layer.squared_norms[max(column, 0)]);
     }
-    Softmax tokens;
+    if (!batch.from_log_probs) {
+        bound<0, TOKEN_EMISSIONS>(logits, slack, label == batch.blank ? LABEL : -1, bounds);
+        bound<TOKEN_EMISSIONS, EMISSIONS>(logits, slack, -1, bounds);
+    }
 #pragma unroll
-    for (int e = 0; e < TOKEN_EMISSIONS; ++e) tokens.peak = larger(tokens.peak, logits[e]);
-#pragma unroll
-    for (int e = 0; e < TOKEN_EMISSIONS; ++e)
-        if (e != LABEL || label != batch.blank) tokens.add(logits[e]);  // A label that is the blank counts once.
-    const Norm norm = batch.from_log_probs ? Norm{0, 1} : tokens.norm();
-    batch.emissions[slot_of(batch, cell.b, cell.t, cell.u)] = emissions_of(batch, cell, logits, norm);
+    for (int e = 0; e < EMISSIONS; ++e) bounds.of[e] += bonus(batch, e, cell);
+    return bounds;
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 1)
-screen(Batch batch, Joiner joiner, Layer layer, unsigned char* marks, double room) {
+screen(Batch batch, Joiner joiner, Layer layer, unsigned char* marks, Rounding rounding) {
     __shared__ Slab slab;
     const int across = (batch.width + SCREEN_POSITIONS - 1) / SCREEN_POSITIONS;
     const int down = (batch.max_frames + PATCH_FRAMES - 1) / PATCH_FRAMES, b = blockIdx.x / across / down;
@@ -122,20 +160,29 @@ screen(Batch batch, Joiner joiner, Layer layer, unsigned char* marks, double roo
 
     Sums sums = {};
     for (int base = 0; base < joiner.size; base += SLAB) {
-        load(slab, batch, joiner, layer, patch, base);
-        __syncthreads();
-        if (any_live && joiner.cutoff) accumulate<true>(sums, slab, joiner, keys, base);
-        else if (any_live) accumulate<false>(sums, slab, joiner, keys, base);
-        __syncthreads();  // The next slab overwrites this one.
+        const bool factored = load(slab, batch, joiner, layer, patch, base);
+        if (!any_live) continue;
+        if (factored && drops(joiner)) accumulate<true, true>(sums, slab, joiner, keys);
+        else if (factored) accumulate<true, false>(sums, slab, joiner, keys);
+        else if (drops(joiner)) accumulate<false, true>(sums, slab, joiner, keys);
+        else accumulate<false, false>(sums, slab, joiner, keys);
     }
 
-    const real largest = largest_size(layer);
+    const real largest = largest_squared_norm(layer), scale = ROUNDS_HIDDEN ? 1 : real(joiner.keep_scale);
 #pragma unroll
     for (int i = 0; i < SCREEN_FRAMES; ++i) {
         const Cell cell = {b, first_t + i, u, patch.utterance, row_of(first_t + i), true};
         if (cell.row < 0) continue;
-        const bool sure = (sums.squares[i] + 1) * largest < real(room);  // By Cauchy and Schwarz; the 1 meets the bias.
-        store_bounds(batch, layer, cell, sums.logits[i], sure);
+        // By Cauchy and Schwarz. The 1 meets the bias, and the size stands for errors that do not shrink with a unit.
+        const bool sure = (sums.squares[i] * scale * scale + 1) * largest < real(rounding.room);
+        const real error = scale * ((ROUNDS_HIDDEN ? 0 : real(rounding.operands)) * sqrt(sums.squares[i]) +
+                                    real(rounding.sums) * sqrt(sums.squares[i] + joiner.size));
+#pragma unroll
+        for (int e = 0; e < EMISSIONS; ++e) sums.logits[i][e] *= scale;
+        Emissions bounds = bounds_of(batch, layer, cell, sums.logits[i], error, real(rounding.logits));
+#pragma unroll
+        for (int e = 0; e < EMISSIONS; ++e) bounds.of[e] = sure ? bounds.of[e] : double(-infinity());
+        batch.emissions[slot_of(batch, b, cell.t, u)] = bounds;
         marks[cell.row] = !sure ? UNSCORED | UNSURE : batch.from_log_probs ? 0 : UNSCORED;
     }
 }

@@ -1,80 +1,142 @@
 // The gradient of join.cu, added to the totals of the encoder and the predictor; either may be null.
 //
-// A block owns one row of one total, finds the cells that used it, and sums them in ascending order, so there
-// are no atomics and reruns are bit-identical.
-// Launch with batch * (width + frames) blocks of BLOCK threads. The predictor's rows come first, since
-// they have the most cells.
+// `lanes` threads, at least a warp's worth, own one row of one total, and each of them a vector of its units. They sum
+// the cells that used the row in ascending order, so there are no atomics and reruns are bit-identical. A warp finds
+// those cells for them, in the places that join.cu has noted.
+//
+// Launch with blocks of BLOCK threads for BLOCK / lanes rows each, of the utterances that the chunk holds. The
+// predictor's rows come first, since they have the most cells, and the encoder's start a new block.
 
-constexpr int UNITS = 2;      // Hidden units that a thread sums at once.
-constexpr int IN_FLIGHT = 4;  // Cells that it requests before it uses the first.
+constexpr int LIST = 128;     // Cells that are looked up at once for a row.
+constexpr int IN_FLIGHT = 2;  // Cells that a thread requests before it uses the first.
 
-struct Found { int index, other; unsigned key; };  // `other` is the cell's t or u, whichever the block runs over.
+// `other` is the cell's t or u, whichever the row does not fix.
+struct alignas(16) Found { int place, other; unsigned key; };
 
-DEVICE int index_of(const Joiner& joiner, long long cell) {
-    int low = 0, high = joiner.count - 1;
-    if (cell < joiner.cells[low] || cell > joiner.cells[high]) return -1;
-    while (low < high) {
-        const int middle = low + (high - low) / 2;
-        if (joiner.cells[middle] < cell) low = middle + 1;
-        else high = middle;
+struct Row {
+    bool of_predictor, exists;
+    int b, position;
+};
+
+// The cell's place in the chunk, or -1. The places of other cells are stale or were never written.
+DEVICE int place_of(const Joiner& joiner, long long cell) {
+    const unsigned place = joiner.places[cell];
+    return place < unsigned(joiner.count) && joiner.cells[place] == cell ? int(place) : -1;
+}
+
+// Lists the row's cells from `base` on, and returns their number. The whole warp must call it.
+DEVICE int find_cells(const Joiner& joiner, const Row& row, int base, Found* list) {
+    const int lane = threadIdx.x % 32, others = row.of_predictor ? joiner.max_frames : joiner.width;
+    const long long lowest = joiner.cells[0], highest = joiner.cells[joiner.count - 1];
+    int places[LIST / 32], count = 0;
+#pragma unroll
+    for (int k = 0; k < LIST / 32; ++k) {
+        const int other = base + 32 * k + lane;
+        const int t = row.of_predictor ? other : row.position, u = row.of_predictor ? row.position : other;
+        const long long cell = ((long long)row.b * joiner.max_frames + t) * joiner.width + u;
+        places[k] = other < others && cell >= lowest && cell <= highest ? place_of(joiner, cell) : -1;
     }
-    return joiner.cells[low] == cell ? low : -1;
-}
-
-// Lists the threads' finds in thread order and returns their number. Every thread must call it.
-DEVICE int compact(Found own, Found* list, int* per_warp) {
-    const Rank rank = block_rank(own.index >= 0, per_warp);
-    if (own.index >= 0) list[rank.before] = own;
-    __syncthreads();
-    return rank.total;
-}
-
-extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT)
-unjoin(Joiner joiner, const Stored* __restrict__ d_hidden, real* d_encoder, real* d_predictor) {
-    __shared__ Found list[BLOCK];
-    __shared__ int per_warp[BLOCK / 32];
-    const long long predictor_rows = (long long)joiner.batch * joiner.width;
-    const bool for_predictor = blockIdx.x < predictor_rows;
-    const long long row = for_predictor ? blockIdx.x : blockIdx.x - predictor_rows;
-    const int own_axis = for_predictor ? joiner.width : joiner.max_frames;
-    const int other_axis = for_predictor ? joiner.max_frames : joiner.width;
-    const int b = int(row / own_axis), position = int(row % own_axis);
-    const long long per_utterance = (long long)joiner.max_frames * joiner.width, first_cell = b * per_utterance;
-    real* total = for_predictor ? d_predictor : d_encoder;
-    if (!total || joiner.cells[0] >= first_cell + per_utterance || joiner.cells[joiner.count - 1] < first_cell) return;
-    if (is_dropped(joiner, b)) return;
-    total += row * joiner.size;
-    const Stored* own = (for_predictor ? joiner.predictor : joiner.encoder) + row * joiner.size;
-    const Stored* others = for_predictor ? joiner.encoder : joiner.predictor;
-    others += (long long)b * other_axis * joiner.size;
-
-    for (int base = 0; base < other_axis; base += BLOCK) {
-        const int other = base + threadIdx.x;
-        const int t = for_predictor ? other : position, u = for_predictor ? position : other;
-        const int index = other < other_axis ? index_of(joiner, first_cell + (long long)t * joiner.width + u) : -1;
-        const int found = compact({index, other, dropout_key(joiner, b, t, u)}, list, per_warp);
-
-        for (int first = threadIdx.x; found && first < joiner.size; first += UNITS * BLOCK) {
-            int units[UNITS];  // Past the end, the first unit is summed again and not stored.
-            real inputs[UNITS], sums[UNITS] = {};
 #pragma unroll
-            for (int j = 0; j < UNITS; ++j) {
-                units[j] = first + j * BLOCK < joiner.size ? first + j * BLOCK : first;
-                inputs[j] = widen(own[units[j]]);
+    for (int k = 0; k < LIST / 32; ++k) {
+        const int other = base + 32 * k + lane;
+        const int t = row.of_predictor ? other : row.position, u = row.of_predictor ? row.position : other;
+        const unsigned found = __ballot_sync(WHOLE_WARP, places[k] >= 0);
+        if (places[k] >= 0)
+            list[count + __popc(found & ((1u << lane) - 1))] = {places[k], other, dropout_key(joiner, row.b, t, u)};
+        count += __popc(found);
+    }
+    return count;
+}
+
+// Where a row's vectors are not aligned, its last one may be short: `units` is how many are left.
+template <bool aligned>
+DEVICE Vector load(const Stored* x, int units) {
+    if (aligned) return *reinterpret_cast<const Vector*>(x);
+    real values[VECTOR];
+#pragma unroll
+    for (int j = 0; j < VECTOR; ++j) values[j] = j < units ? widen(x[j]) : 0;
+    Vector vector;
+    vector.set(values);
+    return vector;
+}
+
+// One thread's vector of units, from `first` on.
+struct Units {
+    int first;
+    real inputs[VECTOR], sums[VECTOR];
+    unsigned multipliers[VECTOR];
+
+    template <bool aligned, bool drops>
+    DEVICE void add(const Joiner& joiner, const Stored* d_hidden, const Stored* others, const Found* list, int count) {
+#pragma unroll(aligned ? IN_FLIGHT : 1)
+        for (int i = 0; i < count; ++i) {
+            const Found cell = list[i];
+            const Vector terms = load<aligned>(d_hidden + (long long)cell.place * joiner.size, joiner.size - first);
+            const Vector other = load<aligned>(others + (long long)cell.other * joiner.size, joiner.size - first);
+#pragma unroll
+            for (int j = 0; j < VECTOR; ++j) {
+                const real factor = slope(inputs[j] + other.get(j));
+                const bool kept = !drops || cell.key * multipliers[j] >= cutoff_of(joiner, j);
+                sums[j] += terms.get(j) * (kept ? factor : 0);
             }
-#pragma unroll IN_FLIGHT
-            for (int i = 0; i < found; ++i) {
-                const Found cell = list[i];
+        }
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT > 1 ? 2 : 1)
+unjoin(Joiner joiner, const Stored* __restrict__ d_hidden, real* d_encoder, real* d_predictor, int first_utterance,
+       int utterances, int lanes) {
+    __shared__ Found lists[BLOCK / 32][LIST];
+    __shared__ int counts[BLOCK / 32];
+    const int rows = BLOCK / lanes;
+    const long long predictor_blocks = ((long long)utterances * joiner.width + rows - 1) / rows;
+    const bool of_predictor = blockIdx.x < predictor_blocks;
+    const int own_axis = of_predictor ? joiner.width : joiner.max_frames;
+    const int other_axis = of_predictor ? joiner.max_frames : joiner.width;
+    real* total = of_predictor ? d_predictor : d_encoder;
+    if (!total) return;
+
+    const auto row_at = [&](int slot) {
+        const long long index = (blockIdx.x - (of_predictor ? 0 : predictor_blocks)) * rows + slot;
+        const int b = first_utterance + int(index / own_axis);
+        const bool exists = slot < rows && b < first_utterance + utterances && !has_no_upstream(joiner, b);
+        return Row{of_predictor, exists, b, int(index % own_axis)};
+    };
+    const int warp = threadIdx.x / 32, slot = threadIdx.x / lanes;
+    const Row sought = row_at(warp), row = row_at(slot);
+    const long long offset = ((long long)row.b * own_axis + row.position) * joiner.size;
+    const Stored* own = (of_predictor ? joiner.predictor : joiner.encoder) + offset;
+    const Stored* others = (of_predictor ? joiner.encoder : joiner.predictor) + (long long)row.b * other_axis * joiner.size;
+    const bool aligned = joiner.size % VECTOR == 0 && !(to_boundary(own) | to_boundary(others) | to_boundary(d_hidden));
+
+    for (int round = 0; round < joiner.size; round += lanes * VECTOR) {
+        Units units = {round + int(threadIdx.x) % lanes * VECTOR};
+        const bool works = row.exists && units.first < joiner.size;
+        bool has_cells = false;
+        for (int base = 0; base < other_axis; base += LIST) {
+            __syncthreads();  // The last lists may still be in use.
+            if (sought.exists) {
+                const int count = find_cells(joiner, sought, base, lists[warp]);
+                if (threadIdx.x % 32 == 0) counts[warp] = count;
+            }
+            __syncthreads();
+            if (!works || !counts[slot]) continue;
+            if (!has_cells) {
 #pragma unroll
-                for (int j = 0; j < UNITS; ++j) {
-                    real term = widen(d_hidden[(long long)cell.index * joiner.size + units[j]]);
-                    term *= slope(inputs[j] + widen(others[(long long)cell.other * joiner.size + units[j]]));
-                    sums[j] += joiner.cutoff ? term * dropout_factor(joiner, cell.key, units[j]) : term;
+                for (int j = 0; j < VECTOR; ++j) {
+                    units.inputs[j] = units.first + j < joiner.size ? widen(own[units.first + j]) : 0;
+                    units.multipliers[j] = drops(joiner) ? multiplier_of(joiner, units.first + j) : 0;
                 }
             }
-#pragma unroll
-            for (int j = 0; j < UNITS; ++j)
-                if (first + j * BLOCK < joiner.size) total[units[j]] += sums[j];
+            has_cells = true;
+            const Stored *terms = d_hidden + units.first, *addends = others + units.first;
+            if (!aligned) units.add<false, true>(joiner, terms, addends, lists[slot], counts[slot]);
+            else if (drops(joiner)) units.add<true, true>(joiner, terms, addends, lists[slot], counts[slot]);
+            else units.add<true, false>(joiner, terms, addends, lists[slot], counts[slot]);
         }
+#pragma unroll
+        for (int j = 0; j < VECTOR; ++j)
+            if (has_cells && units.first + j < joiner.size)
+                total[offset + units.first + j] += units.sums[j] * real(joiner.keep_scale);
     }
 }

@@ -20,6 +20,7 @@ from cupy_rnnt._arrays.joiners import (
     joint_rnnt_align,
     joint_rnnt_loss,
     joint_rnnt_loss_and_grad,
+    joint_rnnt_occupancy,
 )
 from cupy_rnnt._arrays.plot import plot_alignment
 from cupy_rnnt._losses import Alignment
@@ -40,6 +41,7 @@ __all__ = [
     "joint_rnnt_align",
     "joint_rnnt_loss",
     "joint_rnnt_loss_and_grad",
+    "joint_rnnt_occupancy",
     "plot_alignment",
     "rnnt_align",
     "rnnt_loss",

@@ -16,6 +16,7 @@ from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._cuda.device import CupyDevice
 from cupy_rnnt._cuda.driver import driver_for
 from cupy_rnnt._losses import additive, fused, stored
+from cupy_rnnt._losses.chunks import MODEL
 from cupy_rnnt._losses.operation import Buffers, Operation, execute
 from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.backend import NumpyBackend
@@ -81,7 +82,7 @@ def loss_and_grad(arguments: Arguments, **private: Any) -> tuple[AnyArray, AnyAr
         target = None if out is None else out_buffer.adopt(device, out, logits)
         forward = execute(stored.LOSS, backend, {**arguments, "logits": logits}, options)
         given = _for_backward(device, forward, arguments["grad_output"])
-        direct = target is not None and (not backend.queues or device.is_contiguous(target))
+        direct = target is not None and (backend.writes_strided or device.is_contiguous(target))
         into = {"logits": target} if direct else None
         grad = execute(stored.GRADIENT, backend, given, options, into).results["logits"]
         if target is not None and not direct:
@@ -91,7 +92,7 @@ def loss_and_grad(arguments: Arguments, **private: Any) -> tuple[AnyArray, AnyAr
 
 
 def joint_loss_and_grads(arguments: Arguments) -> tuple[AnyArray, dict[str, AnyArray]]:
-    wanted = {name: arguments[name] is not None for name in fused.MODEL}
+    wanted = {name: arguments[name] is not None for name in MODEL}
     arguments, options = _parse(arguments, save=True, wanted=tuple(wanted.values()))
     with entered("encoder_out", arguments["encoder_out"]) as backend:
         forward = execute(fused.LOSS, backend, arguments, options)

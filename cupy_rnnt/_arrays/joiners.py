@@ -125,6 +125,46 @@ def joint_rnnt_align(
     return Alignment(**calls.results_of(fused.ALIGN, locals()))
 
 
+def joint_rnnt_occupancy(
+    encoder_out: AnyArray,
+    predictor_out: AnyArray,
+    weight: AnyArray,
+    bias: AnyArray | None,
+    targets: AnyArray,
+    logit_lengths: AnyArray,
+    target_lengths: AnyArray,
+    *,
+    blank: int,
+    activation: str,
+    min_occupancy: float | None = None,
+    from_log_probs: bool = False,
+    check: bool = True,
+    topology: Topology = "regular",
+    delay_penalty: float = 0.0,
+    band_starts: AnyArray | None = None,
+    band_width: int | None = None,
+    chunk_bytes: int | None = None,
+) -> tuple[AnyArray, AnyArray]:
+    """Return ``(cells, occupancy)``: the cells that alignments use, without ever holding the joiner's output whole.
+
+    The other arguments are those of :func:`joint_rnnt_loss`.
+
+    Parameters
+    ----------
+    min_occupancy : float, optional
+        Only the cells whose occupancy is above this are listed. The default is 1e-8, and 0 for float64.
+
+    Returns
+    -------
+    cells : [N, 3] int64 array
+        Each cell's (b, t, u), in order.
+    occupancy : [N] array
+        The probability that an alignment uses the cell, as :func:`rnnt_occupancy` gives it.
+    """
+    results = calls.results_of(fused.OCCUPANCY, locals())
+    return results["cells"], results["occupancy"]
+
+
 def additive_rnnt_loss(
     encoder_logits: AnyArray,
     predictor_logits: AnyArray,

@@ -1,7 +1,7 @@
 """The fused joiner's activations, with PyTorch's default constants and its slopes at the kinks.
 
 Each is given for NumPy, and as C expressions of ``x`` in the words of joiner.cuh. All of them keep a NaN, and none
-exceeds 2 * (|x| + 1) in size, on which the screen's test for overflow relies.
+but the sigmoid exceeds 2 * |x| in size, on which the screen's allowance for overflow and rounding relies.
 """
 
 from __future__ import annotations
@@ -22,11 +22,24 @@ _DENSITY = 1 / math.sqrt(2 * math.pi)
 _TAIL_SCALE, _TAIL_TERMS = 0.2316419, (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530)
 
 
+class Logistic(NamedTuple):
+    """offset + gain / (1 + exp(rate * x)). For a sum x, the exponential is a product of one factor from each term."""
+
+    offset: float
+    gain: float
+    rate: float
+
+
+LARGEST_FACTORED = 20.0  # For larger terms the factors lose accuracy, and then overflow.
+
+
 class Activation(NamedTuple):
     apply: Callable[[Values], object]  # In place.
     slope: Callable[[Values], Values]  # May overwrite its argument.
     c_value: str
     c_slope: str
+    slope_takes_result: bool = False  # Whether ``slope`` takes the activation's result, in place of x.
+    logistic: Logistic | None = None
 
 
 def _sigmoid(x: Values, out: Values = None) -> Values:
@@ -90,19 +103,30 @@ _C_CUBIC_GATE = "sigmoid(x * (real({}) + real({}) * x * x))".format(*_CUBIC)
 _C_CUBIC_SLOPE = "(real({}) + 3 * real({}) * x * x)".format(*_CUBIC)
 
 ACTIVATIONS = {
-    "identity": Activation(lambda x: x, np.ones_like, "x", "1"),
+    "identity": Activation(lambda x: x, lambda y: 1, "x", "1", slope_takes_result=True),
     "tanh": Activation(
         lambda x: np.tanh(x, out=x),
-        lambda x: np.subtract(1, np.square(np.tanh(x, out=x), out=x), out=x),
+        lambda y: np.subtract(1, np.square(y, out=y), out=y),
         "hyperbolic_tangent(x)",
         "1 - square(hyperbolic_tangent(x))",
+        slope_takes_result=True,
+        logistic=Logistic(offset=1, gain=-2, rate=2),
     ),
     # Against a row of zeros, NumPy's maximum is vectorized. Against a number it is not.
     "relu": Activation(
-        lambda x: np.maximum(x, np.zeros(x.shape[-1], x.dtype), out=x), lambda x: x > 0, "x < 0 ? 0 : x", "x > 0"
+        lambda x: np.maximum(x, np.zeros(x.shape[-1], x.dtype), out=x),
+        lambda y: y > 0,
+        "positive_part(x)",
+        "x > 0",
+        slope_takes_result=True,
     ),
     "sigmoid": Activation(
-        lambda x: _sigmoid(x, x), lambda x: _spread(_sigmoid(x, x)), "sigmoid(x)", "spread(sigmoid(x))"
+        lambda x: _sigmoid(x, x),
+        _spread,
+        "sigmoid(x)",
+        "spread(sigmoid(x))",
+        slope_takes_result=True,
+        logistic=Logistic(offset=0, gain=1, rate=-1),
     ),
     "gelu": Activation(
         _gated(_normal_cdf),

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
+from cupy_rnnt._core.checks import Read
+from cupy_rnnt._core.joiner import Joiner, Layer
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import GradientProblem
 from cupy_rnnt._core.specs import Spec
@@ -77,57 +79,78 @@ class Gpu(Device[Array], Protocol[Array]):
 
 
 @dataclass
-class Joiner(Generic[Array]):
-    """hidden[b, t, u] = dropout(activation(encoder[b, t] + predictor[b, u])), both contiguous and of one type."""
+class Selection(Generic[Array]):
+    """Some live rows of the fused joiner, in order, and their cells, each numbered (b * T + t) * (U + 1) + u."""
 
-    encoder: Array
-    predictor: Array
-    activation: str = "identity"
-    dropout: float = 0.0
-    seed: int = 0
-    upstream: Array | None = None  # In backward. An utterance whose upstream is 0 must not spread its NaN.
+    rows: Array
+    cells: Array
+    ends: HostArray  # [B]: where each utterance's rows end in those lists.
+    places: Array | None = None  # For a backend whose ``unjoin`` looks cells up: ``join`` notes their places here.
 
-    @property
-    def cutoff(self) -> int:
-        """An element is dropped when its 32-bit hash is below this."""
-        return min(round(self.dropout * 2**32), 2**32 - 1)
+    def part(self, start: int, stop: int) -> Selection[Array]:
+        rows = self.rows[start:stop]
+        cells = rows if self.cells is self.rows else self.cells[start:stop]
+        return Selection(rows, cells, self.ends.clip(start, stop) - start, self.places)
 
 
 @dataclass
-class Layer(Generic[Array]):
-    """The output layer in the type of the matmuls. Any classes added at the end have a logit of -inf."""
+class Chunk(Generic[Array]):
+    selection: Selection[Array]
+    hidden: Array
+    logits: Array
 
-    weight: Array
-    bias: Array | None
-    sizes: Array | None = None  # Each class's squared norm, for a backend whose screen needs them.
+
+class Counts(NamedTuple):
+    """What a sweep finds in each utterance. The first three count the rows with that mark."""
+
+    unscored: HostArray
+    picked: HostArray
+    matters: HostArray
+    unscored_occupancy: HostArray  # Infinite if it cannot be trusted.
 
 
 class Ledger(Protocol[Array, Lattice]):
-    """The fused joiner's work on the buffer that ``_core/ledger.py`` describes. A tally is [B, tiles, 4]."""
+    """The fused joiner's forward work on the buffer that ``_core/ledger.py`` describes.
 
-    def lattice(self, transcripts: Mapping[str, Array]) -> Lattice:
-        """The backend's, and a copy in the ledger of what backward needs of it."""
+    A pass begins with either ``screen`` or ``take_live``. The last three methods act on the marks of the last sweep.
+    """
 
-    def census(self, lattice: Lattice) -> HostArray:
-        """Mark every live row as unscored and unsure, and return the tally."""
+    lattice: Lattice
 
-    def screen(self, lattice: Lattice, joiner: Joiner[Array], layer: Layer[Array]) -> None:
-        """Give every live row a mark, and the emissions of a softmax over just the classes that its arcs use."""
+    def screen(self, joiner: Joiner[Array], layer: Layer[Array]) -> None:
+        """Mark every live row as unscored, and give it upper bounds on its emissions."""
 
-    def survey(self, lattice: Lattice, loss: Array | None) -> HostArray:
-        """Sweep, write the weights and the loss, mark the rows by their occupancy, and return the tally.
+    def take_live(self) -> Selection[Array]:
+        """List every live row, for the caller to score."""
 
-        With no loss, maxima stand for sums: a weight is the best path through its emission over the best of all.
+    def sweep(self, best: bool, pick_above: float) -> Counts:
+        """Write the weights and any loss, and mark the rows by their occupancy.
+
+        With ``best``, maxima stand for sums: a weight is the best path through its emission over the best of all.
         """
 
-    def choose(self, marks: HostArray, counts: HostArray) -> int:
-        """Choose each utterance's rows that have its mark, given their number in each tile. Return the total."""
+    def take(self, marks: HostArray) -> Selection[Array]:
+        """List the rows that have their utterance's mark, for the caller to score."""
 
-    def chosen(self, count: int, joiner: Joiner[Array]) -> tuple[Array, Array]:
-        """List those rows and their cells in order, and count them as scored."""
+    def save(self) -> None:
+        """Prepare the buffer for backward."""
 
-    def differentiate(self, logits: Array, rows: Array, upstream: Array | None) -> Array:
-        """Turn the logits of these rows into their gradient, in place. Return ones [n, summing_rows]."""
+    def occupied(self) -> tuple[Array, Array]:
+        """The (b, t, u) [N, 3] and the occupancy [N] of the rows that matter."""
+
+
+class SavedLedger(Protocol[Array]):
+    """The fused joiner's backward work on that buffer."""
+
+    @property
+    def mattering(self) -> Selection[Array]:
+        """The rows that matter."""
+
+    def differentiate(self, chunk: Chunk[Array]) -> Array:
+        """Turn the logits into their gradient, in place. Return each row's input to the bias, [n, summing_rows]."""
+
+    def rescale(self, totals: Mapping[str, Array]) -> None:
+        """Give the model's gradients any part of the upstream gradient that ``differentiate`` has held back."""
 
 
 class Backend(Protocol[Array, Lattice]):
@@ -138,17 +161,28 @@ class Backend(Protocol[Array, Lattice]):
 
     chunk_bytes: int  # The fused joiner's default working memory. Half types take half, for as many rows.
     summing_rows: int  # The thinnest matrix that its matmul likes.
-    queues: bool  # Whether it runs behind the host, as a GPU does. If not, results' buffers must hold zeros.
+    reads_hidden: bool  # Whether ``unjoin`` reads a chunk's hidden layer, whose gradient then needs another buffer.
+    checks_first: bool  # Whether it needs lengths and labels checked before it starts. If not, it looks as it runs.
+    writes_strided: bool  # Whether ``gradient`` can write into an array that is not contiguous.
 
     @property
     def device(self) -> Device[Array]: ...
     def scope(self) -> AbstractContextManager[object]:
         """The context in which to call the other methods."""
 
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Array:
+        """A buffer for one of its results."""
+
+    def lattice_bytes(self, problem: Problem, with_weights: bool) -> int:
+        """About the least memory that scoring and sweeping take, beyond the inputs and the results."""
+
+    def check_size(self, problem: Problem, needed: Callable[[Problem], int], read: Read) -> None:
+        """Refuse a lattice that it cannot index, or whose ``needed`` bytes its allocator would wrongly promise."""
+
     def lattice(self, problem: Problem, transcripts: Mapping[str, Array]) -> Lattice:
         """Make room for the emissions, and mark the utterances whose lengths or labels are out of range."""
 
-    def has_doubts(self) -> bool:
+    def met_odd_values(self) -> bool:
         """Whether this thread's last lattice with ``check`` met a value that the checks might report."""
 
     def score(self, lattice: Lattice, logits: Array, rows: Array | None = None) -> None: ...
@@ -159,7 +193,7 @@ class Backend(Protocol[Array, Lattice]):
         """Write frames, scores and, if it is given, durations."""
 
     def gradient(self, problem: GradientProblem, inputs: Mapping[str, Array], out: Array) -> None:
-        """The inputs are logits, records, factor and any upstream. On a GPU, ``out`` is contiguous."""
+        """The inputs are logits, records, factor and any upstream."""
 
     def additive_emissions(self, lattice: Lattice, sides: Joiner[Array], emissions: Array, targets: Array) -> None:
         """Write the log-probabilities [B, T, U + 1, emissions] of encoder + predictor, and targets for them.
@@ -173,11 +207,24 @@ class Backend(Protocol[Array, Lattice]):
     ) -> None: ...
 
     def layer(self, weight: Array, bias: Array | None, dtype: str) -> Layer[Array]: ...
-    def ledger(self, problem: Problem, memory: Array) -> Ledger[Array, Lattice]: ...
-    def join(self, joiner: Joiner[Array], cells: Array, hidden: Array) -> None:
-        """Fill ``hidden`` [n, H] for n ascending cells, each numbered (b * T + t) * (U + 1) + u."""
+    def ledger(
+        self, problem: Problem, memory: Array, transcripts: Mapping[str, Array], loss: Array | None
+    ) -> Ledger[Array, Lattice]: ...
+
+    def saved_ledger(
+        self, problem: Problem, memory: Array, counts: HostArray, layer: Layer[Array], upstream: Array | None
+    ) -> SavedLedger[Array]:
+        """``counts`` has each utterance's number of rows that matter."""
+
+    def join(self, joiner: Joiner[Array], selection: Selection[Array], hidden: Array) -> None:
+        """Fill ``hidden`` [n, H]."""
 
     def unjoin(
-        self, joiner: Joiner[Array], cells: Array, d_hidden: Array, d_encoder: Array | None, d_predictor: Array | None
+        self,
+        joiner: Joiner[Array],
+        chunk: Chunk[Array],
+        d_hidden: Array,
+        d_encoder: Array | None,
+        d_predictor: Array | None,
     ) -> None:
-        """Add the gradient of ``join`` to the two totals, in a fixed order. May overwrite ``d_hidden``."""
+        """Add the gradient of ``join`` to the two totals, in a fixed order. May overwrite both hidden layers."""

@@ -6,58 +6,69 @@ because backward's matmul may round the logits otherwise than forward's did.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import negligible
-from cupy_rnnt._core.specs import FLOAT_SIZES
+from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div, round_up
 
 # The bits of a live row's mark.
 UNSCORED = 1  # Its emissions, if it has any, are the screen's upper bounds.
 UNSURE = 2  # It has none, or its full logits might not be finite.
-PICKED = 4  # It is unscored, and its occupancy is above PICK_ABOVE.
-MATTERS = 8  # Backward needs it.
+PICKED = 4  # It is unscored, and its occupancy is high enough for the next round to score it.
+MATTERS = 8  # Its occupancy is above min_occupancy, so backward needs it.
 
-PICK_ABOVE = 1e-12
 LARGEST_LOSS = 1e9  # Beyond it, rounding spoils the occupancies, which then certify nothing.
-TILE = 1024  # Rows of one utterance that are counted together.
+TILE = 1024  # Rows of one utterance that a GPU counts and lists together.
 
 
-class Tally(NamedTuple):
-    """The order of the sums that a survey gives for each tile. The first three count marks."""
+class Utterance(NamedTuple):
+    """What the kernels keep of each utterance, as int32."""
 
-    unscored: int = 0
-    picked: int = 1
-    matters: int = 2
-    doubt: int = 3  # The occupancy of the unscored rows; infinite if it cannot be trusted.
+    frame_count: int
+    label_count: int
+    bad: int  # Whether the loss is NaN.
+    is_probability: int  # Whether its paths' weights can sum to no more than 1, but for rounding.
 
 
-TALLY = Tally()
+class Choice(NamedTuple):
+    """Which of a tile's rows to list, as int64."""
+
+    mark: Any
+    start: Any  # The first one's place in the list.
+
+
+UTTERANCE_BYTES = 4 * len(Utterance._fields)
 
 
 def tiles_of(problem: Problem) -> int:
     """For each utterance."""
-    return (problem.max_frames * problem.span + TILE - 1) // TILE
+    return ceil_div(problem.max_frames * problem.span, TILE)
 
 
 def threshold_of(problem: Problem) -> float:
-    """Backward leaves out the rows whose occupancy is at most this."""
+    """A row matters if its occupancy is above this."""
     return negligible(problem.real) if problem.options.min_occupancy < 0 else problem.options.min_occupancy
 
 
-def sections_of(problem: Problem) -> tuple[dict[str, slice], int]:
-    """Return each section's bytes, and the size of the whole. The order keeps every section aligned."""
+class Sections(NamedTuple):
+    spans: dict[str, slice]
+    size: int
+
+
+def sections_of(problem: Problem) -> Sections:
+    """In bytes. The order keeps every section aligned."""
     batch, real = problem.batch, FLOAT_SIZES[problem.real]
     sizes = {
-        "utterances": 16 * batch,
-        "choices": 16 * batch * tiles_of(problem),  # A mark to list, and the place in the list: two int64.
+        "utterances": UTTERANCE_BYTES * batch,
+        "choices": 8 * len(Choice._fields) * batch * tiles_of(problem),
         "weights": real * problem.graph.emissions * problem.rows,  # The probability that a path uses each emission.
         "factor": real,  # What the reduction multiplies each loss by.
         "labels": 4 * batch * problem.width,
         "band_starts": 4 * batch * problem.max_frames if problem.banded else 0,
         "marks": problem.rows,
     }
-    sections, total = {}, 0
+    spans, total = {}, 0
     for name, size in sizes.items():
-        sections[name], total = slice(total, total + size), total + size
-    return sections, (total + 15) // 16 * 16
+        spans[name], total = slice(total, total + size), total + size
+    return Sections(spans, round_up(total, 16))

@@ -77,13 +77,14 @@ class Options(NamedTuple):
     band_width: Annotated[int, _size] = 0  # 0 for no band.
     min_occupancy: Annotated[float, _threshold] = -1.0  # Negative for the type's default.
     chunk_bytes: Annotated[int, _size] = 0  # 0 for the device's default.
-    autocast: str = ""  # The half type that the framework asks of the matmuls, if any.
+    autocast: str = ""  # The type that the framework asks of the matmuls, if any.
     save: bool = False  # Whether a backward pass may follow.
     wanted: Sequence[bool] = (True,) * 4  # Which of the fused joiner's gradients to compute.
     duration_count: int = 0  # All that the gradient of stored logits knows of the topology.
     overwrite: bool = False  # Whether that gradient goes into a buffer of the caller's.
     result_dtype: str = ""  # The type of the results and of a row's arithmetic, if the inputs' does not set it.
     normalised: bool = False  # Whether the scores of from_log_probs are known to be log-probabilities.
+    copy_dropout: float = 0.0  # For an adapter with a dropout of its own: see _core/joiner.py.
 
     def graph(self) -> Graph:
         return graph_of(self.topology, tuple(self.durations))

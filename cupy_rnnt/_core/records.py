@@ -19,7 +19,8 @@ from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import Spec
 
 # The fields of a record; the (column, value) pairs start at PAIRS.
-UTTERANCE, PEAK, INVERSE_SUM, OCCUPANCY, PAIRS = range(5)
+HEAD = ("utterance", "peak", "inverse_sum", "occupancy")
+UTTERANCE, PEAK, INVERSE_SUM, OCCUPANCY, PAIRS = range(len(HEAD) + 1)
 
 # The additive joiner's product of two softmaxes underflows float64 once their peaks disagree by 700 nats. A cell
 # whose sum is below this is computed directly from its logits instead.

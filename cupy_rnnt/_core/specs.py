@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -20,6 +21,10 @@ class Spec(NamedTuple):
 Specs = Mapping[str, Spec]
 
 
+def bytes_of(specs: Specs) -> int:
+    return sum(math.prod(shape) * abs((FLOAT_SIZES | INTEGER_SIZES)[dtype]) for shape, dtype in specs.values())
+
+
 def sum_type(*dtypes: str) -> str:
     """The type of the loss, and of the arithmetic on a row, for inputs of these types."""
     return "float64" if "float64" in dtypes else "float32"
@@ -28,3 +33,12 @@ def sum_type(*dtypes: str) -> str:
 def least(first: int, second: int) -> int:
     """``min``, for sizes that may be symbolic."""
     return (first + second - abs(first - second)) // 2
+
+
+def ceil_div(size: int, step: int) -> int:
+    """How many steps cover a size."""
+    return (size + step - 1) // step
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step

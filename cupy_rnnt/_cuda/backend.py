@@ -1,183 +1,48 @@
-"""The CUDA backend: it fills sizes and addresses into a plan, and launches."""
+"""The CUDA backend: the three stages, and the two joiners."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from typing import Any, Generic
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from cupy_rnnt._core.interfaces import Array, Gpu, Joiner, Layer
-from cupy_rnnt._core.options import REDUCTIONS
-from cupy_rnnt._core.problem import TRANSCRIPTS, Problem
-from cupy_rnnt._core.records import PAIRS, GradientProblem, tie_tolerance
-from cupy_rnnt._core.specs import FLOAT_SIZES, INTEGER_SIZES, sum_type
-from cupy_rnnt._cuda import structs, tuning
-from cupy_rnnt._cuda.driver import Driver
-from cupy_rnnt._cuda.kernels import BLOCK, JOIN_LANES, SUMMING_ROWS
-from cupy_rnnt._cuda.lattice import Lattice, pack_batch
-from cupy_rnnt._cuda.ledger import CudaLedger, layer_fields
-from cupy_rnnt._cuda.plan import Plan, plan_for, plan_of
+from cupy_rnnt._core import limits
+from cupy_rnnt._core.checks import Read
+from cupy_rnnt._core.graph import skewed
+from cupy_rnnt._core.interfaces import Array, Chunk, HostArray, Selection
+from cupy_rnnt._core.joiner import Joiner, Layer
+from cupy_rnnt._core.problem import Problem
+from cupy_rnnt._core.specs import ceil_div
+from cupy_rnnt._cuda import joiner as hidden_layer
+from cupy_rnnt._cuda import structs
+from cupy_rnnt._cuda.kernels import BLOCK, SUMMING_ROWS
+from cupy_rnnt._cuda.lattice import Lattice
+from cupy_rnnt._cuda.ledger import CudaLedger, SavedCudaLedger
+from cupy_rnnt._cuda.plan import workspace
+from cupy_rnnt._cuda.stages import Stages
 
-_NO_INTEGERS = structs.Integers(0, 0, 0, 0)
-_BAND_FILL_BLOCKS = 16
 
-
-class CudaBackend(Generic[Array]):
-    """Implements ``Backend``. Every buffer comes from the caller's library, and every launch is on its stream."""
+class CudaBackend(Stages[Array]):
+    """Implements ``Backend``."""
 
     chunk_bytes = 512 << 20  # One chunk holds what the screen picks from 30 utterances of speech with 500 classes.
     summing_rows = SUMMING_ROWS
-    queues = True
+    reads_hidden = checks_first = writes_strided = False
 
-    def __init__(self, device: Gpu[Array], driver: Driver) -> None:
-        self.device, self.driver = device, driver
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return self.device.empty(shape, dtype)
 
-    def scope(self) -> AbstractContextManager[object]:
-        return self.driver.scope()
+    def lattice_bytes(self, problem: Problem, with_weights: bool) -> int:
+        layout = skewed(problem.graph, problem.max_frames, problem.width)
+        return workspace(problem, layout.levels * layout.positions)[1]
 
-    def launch(
-        self,
-        name: str,
-        plan: Plan,
-        stream: int,
-        grid: tuple[int, ...],
-        threads: int = BLOCK,
-        shared: int = 0,
-        /,
-        **given: Any,
-    ) -> None:
-        if grid[0]:  # CuPy would run one block.
-            variant, in_order, converters = plan.kernels[name]
-            arguments = list(in_order(given))
-            for position, convert in converters:
-                arguments[position] = convert(arguments[position])
-            self.driver.launch(variant, grid, threads, tuple(arguments), shared, stream)
-
-    def _address(self, buffer: Array | None) -> int:
-        return 0 if buffer is None else self.device.address(buffer)
-
-    def _integers(self, array: Array | None) -> structs.Integers:
-        if array is None:
-            return _NO_INTEGERS
-        address, strides, dtype = self.device.view(array)
-        return structs.Integers(address, strides[0], strides[-1], INTEGER_SIZES[dtype])
-
-    def lattice(
-        self, problem: Problem, transcripts: Mapping[str, Array], placed: Mapping[str, int] | None = None
-    ) -> Lattice[Array]:
-        """``placed`` has the addresses of any buffers of ``Batch`` that lie outside the workspace."""
-        lattice = Lattice(self.device, problem, placed or {})
-        given = structs.Transcripts(*[self._integers(transcripts.get(name)) for name in TRANSCRIPTS])
-        flag = self.driver.flag() if problem.options.check else None
-        grid = problem.batch, _BAND_FILL_BLOCKS if problem.banded else 1
-        arguments = {
-            "given": given,
-            "columns": problem.target_columns,
-            "normalised": problem.options.normalised or not problem.options.from_log_probs,
-            "flag": flag.lower(lattice.stream) if flag else 0,
-        }
-        self.launch("prepare", lattice.plan, lattice.stream, grid, batch=lattice.batch, **arguments)
-        if flag:
-            flag.post(lattice.stream)
-        return lattice
-
-    def has_doubts(self) -> bool:
-        return self.driver.flag().is_raised()
-
-    def score(self, lattice: Lattice[Array], logits: Array, rows: Array | None = None) -> None:
-        problem, plan = lattice.problem, lattice.plan
-        logits = self.device.contiguous(logits)
-        count = problem.rows if rows is None else rows.shape[0]
-        reads_whole_rows = problem.graph.ctc or not problem.options.from_log_probs
-        tile = plan.score_tile if reads_whole_rows else BLOCK
-        self.launch(
-            "score",
-            plan,
-            lattice.stream,
-            (-(-count // tile),),
-            batch=lattice.batch,
-            logits=self.device.share(logits) if rows is None else self.device.address(logits),
-            chosen=self._address(rows),
-            count=count,
-            classes=logits.shape[-1],
-            tile=tile,
-            lanes=plan.score_lanes,
-        )
-
-    def _sweep(self, lattice: Lattice[Array], directions: int, best: bool) -> None:
-        plan = plan_of(lattice.problem, viterbi=True) if best else lattice.plan
-        threads, ring = plan.tuning.sweep_shape(lattice.positions, lattice.problem.graph.reach)
-        grid, shared = (lattice.problem.batch, directions), 8 * ring * lattice.positions
-        self.launch("sweep", plan, lattice.stream, grid, threads, shared, batch=lattice.batch, ring_levels=ring)
-
-    def sum_paths(self, lattice: Lattice[Array], results: Mapping[str, Array]) -> None:
-        self.sum_paths_into(lattice, {name: self.device.address(array) for name, array in results.items()})
-
-    def sum_paths_into(self, lattice: Lattice[Array], addresses: Mapping[str, int], best: bool = False) -> None:
-        problem, batch = lattice.problem, lattice.batch
-        rows = problem.rows if "records" in addresses or "weights" in addresses else 0
-        if "occupancy" in addresses:  # It has a row for every cell, whatever the layout of the logits.
-            rows = problem.batch * problem.max_frames * problem.width
-            batch = pack_batch(lattice.fields._replace(band_starts=0, first_rows=0, rows=rows, span=problem.width))
-        self._sweep(lattice, 2 if rows else 1, best)
-        self.launch(
-            "finish",
-            lattice.plan,
-            lattice.stream,
-            (1 + -(-rows * (32 if problem.graph.ctc else 1) // BLOCK),),
-            batch=batch,
-            reduction=REDUCTIONS.index(problem.options.reduction),
-            zero_infinity=problem.options.zero_infinity,
-            loss=addresses.get("loss", 0),
-            factor=addresses.get("factor", 0),
-            records=addresses.get("records", 0),
-            occupancies=addresses.get("occupancy", 0),
-            weights=addresses.get("weights", 0),
-        )
-
-    def best_paths(self, lattice: Lattice[Array], results: Mapping[str, Array]) -> None:
-        problem = lattice.problem
-        self._sweep(lattice, 1, best=True)
-        arguments: dict[str, Any] = {
-            name: self._address(results.get(name)) for name in ("frames", "durations", "scores")
-        }
-        arguments |= {"columns": problem.target_columns, "tolerance": tie_tolerance(problem.real)}
-        self.launch("backtrace", lattice.plan, lattice.stream, (problem.batch,), 32, batch=lattice.batch, **arguments)
-
-    def gradient(self, problem: GradientProblem, inputs: Mapping[str, Array], out: Array) -> None:
-        device, logits, records = self.device, inputs["logits"], self.device.contiguous(inputs["records"])
-        if not device.is_contiguous(logits):
-            device.assign(out, logits)
-            logits = out
-        factor = device.address(inputs["factor"])
-        self.gradient_at(problem, device.share(logits), out, records, factor, inputs.get("upstream"))
-
-    def gradient_at(
-        self, problem: GradientProblem, logits: int, out: Array, records: Array, factor: int, upstream: Array | None
-    ) -> None:
-        count, classes = records.shape[0], problem.logits.shape[-1]
-        plan = plan_for(tuning.CURRENT, problem.logits.dtype, problem.real, classes)
-        scaling = structs.Scaling(
-            records=self.device.address(records),
-            factor=factor,
-            **self._upstream(upstream),
-            clamp=problem.clamp,
-            threshold=problem.threshold,
-            pairs=(problem.record_size - PAIRS) // 2,
-            tokens=problem.tokens,
-        )
-        tile = plan.gradient_tile
-        rows = {"logits": logits, "out": self.device.address(out), "count": count, "classes": classes, "tile": tile}
-        self.launch("gradient", plan, self.device.stream(), (-(-count // tile),), scaling=scaling, **rows)
-
-    def _upstream(self, upstream: Array | None) -> dict[str, int]:
-        address, strides, _ = (0, (), None) if upstream is None else self.device.view(upstream)
-        return {"upstream": address, "upstream_stride": strides[0] if strides else 0}
+    def check_size(self, problem: Problem, needed: Callable[[Problem], int], read: Read) -> None:
+        """A GPU's allocator refuses what does not fit."""
+        limits.check_gpu_levels(problem)
 
     def _on_rows(self, name: str, lattice: Lattice[Array], threads: int, /, **given: Any) -> None:
         """Launch at least this many threads. Arrays among the arguments go by address."""
         given = {key: v if isinstance(v, (int, tuple)) else self.device.address(v) for key, v in given.items()}
-        self.launch(name, lattice.plan, lattice.stream, (-(-threads // BLOCK),), batch=lattice.batch, **given)
+        self.launch(name, lattice.plan, lattice.stream, (ceil_div(threads, BLOCK),), batch=lattice.batch, **given)
 
     def _exponentiate(self, lattice: Lattice[Array], sides: Joiner[Array]) -> tuple[dict[str, Array], Any, Array]:
         """Return the buffers of ``Sides``, the struct, and each cell's softmax sum."""
@@ -223,53 +88,27 @@ class CudaBackend(Generic[Array]):
         self._on_rows("additive_collect", lattice, threads, d_encoder=d_encoder, d_predictor=d_predictor, **shared)
 
     def layer(self, weight: Array, bias: Array | None, dtype: str) -> Layer[Array]:
-        device, (classes, size), real = self.device, weight.shape, sum_type(dtype)
-        padded = classes + (-classes % SUMMING_ROWS if FLOAT_SIZES[dtype] == 2 else 0)
-        layer = Layer(
-            device.empty((padded, size), dtype), device.empty((padded,), dtype), device.empty((padded,), real)
-        )
-        sources = {"weight": weight} | ({} if bias is None else {"bias": bias})
-        sources = {name: device.contiguous(array) for name, array in sources.items()}
-        given = {"bias": 0, "bias_type": 0, "classes": classes}
-        for name, array in sources.items():
-            given |= {name: device.share(array), f"{name}_type": list(FLOAT_SIZES).index(device.spec(array).dtype)}
-        plan, grid = plan_for(tuning.CURRENT, dtype, real, size), (-(-32 * padded // BLOCK),)
-        self.launch("layer", plan, device.stream(), grid, out=layer_fields(device, layer), **given)
-        return layer
+        return hidden_layer.layer(self, weight, bias, dtype)
 
-    def ledger(self, problem: Problem, memory: Array) -> CudaLedger[Array]:
-        return CudaLedger(self, problem, memory)
+    def ledger(
+        self, problem: Problem, memory: Array, transcripts: Mapping[str, Array], loss: Array | None
+    ) -> CudaLedger[Array]:
+        return CudaLedger(self, problem, memory, transcripts, loss)
 
-    def joiner_fields(self, joiner: Joiner[Array], cells: Array | None = None) -> structs.Joiner:
-        batch, max_frames, size = joiner.encoder.shape
-        return structs.Joiner(
-            encoder=self.device.share(joiner.encoder),
-            predictor=self.device.share(joiner.predictor),
-            cells=self._address(cells),
-            **self._upstream(joiner.upstream),
-            seed=joiner.seed,
-            keep_scale=1 / (1 - joiner.dropout),
-            count=0 if cells is None else cells.shape[0],
-            batch=batch,
-            max_frames=max_frames,
-            width=joiner.predictor.shape[1],
-            size=size,
-            cutoff=joiner.cutoff,
-        )
+    def saved_ledger(
+        self, problem: Problem, memory: Array, counts: HostArray, layer: Layer[Array], upstream: Array | None
+    ) -> SavedCudaLedger[Array]:
+        return SavedCudaLedger(self, problem, memory, counts, layer, upstream)
 
-    def _on_hidden(self, name: str, joiner: Joiner[Array], cells: Array, blocks: int, **buffers: Array | None) -> None:
-        fields, dtype = self.joiner_fields(joiner, cells), self.device.spec(joiner.encoder).dtype
-        plan = plan_for(tuning.CURRENT, dtype, sum_type(dtype), fields.size, None, joiner.activation)
-        addresses = {key: self._address(buffer) for key, buffer in buffers.items()}
-        self.launch(name, plan, self.device.stream(), (blocks,), joiner=fields, **addresses)
-
-    def join(self, joiner: Joiner[Array], cells: Array, hidden: Array) -> None:
-        self._on_hidden("join", joiner, cells, -(-JOIN_LANES * cells.shape[0] // BLOCK), hidden=hidden)
+    def join(self, joiner: Joiner[Array], selection: Selection[Array], hidden: Array) -> None:
+        hidden_layer.join(self, joiner, selection, hidden)
 
     def unjoin(
-        self, joiner: Joiner[Array], cells: Array, d_hidden: Array, d_encoder: Array | None, d_predictor: Array | None
+        self,
+        joiner: Joiner[Array],
+        chunk: Chunk[Array],
+        d_hidden: Array,
+        d_encoder: Array | None,
+        d_predictor: Array | None,
     ) -> None:
-        blocks = joiner.encoder.shape[0] * (joiner.encoder.shape[1] + joiner.predictor.shape[1])
-        self._on_hidden(
-            "unjoin", joiner, cells, blocks, d_hidden=d_hidden, d_encoder=d_encoder, d_predictor=d_predictor
-        )
+        hidden_layer.unjoin(self, joiner, chunk.selection, d_hidden, d_encoder, d_predictor)

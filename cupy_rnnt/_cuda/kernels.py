@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cupy_rnnt._core.graph import Graph
-from cupy_rnnt._cuda.structs import Batch, Joiner, Layer, Scaling, Sides, Transcripts
+from cupy_rnnt._cuda.structs import Batch, Joiner, Layer, Rounding, Scaling, Sides, Transcripts
 
 BLOCK = 256  # Threads per block, unless a kernel says otherwise.
 SWEEP_THREADS = 512
@@ -50,8 +50,8 @@ def _additive(**parameters: str) -> Kernel:
     return _on_lattice("stored real", "additive.cuh", sides=Sides, **parameters)
 
 
-def _hidden(pointers: str) -> Kernel:
-    return Kernel(("joiner.cuh",), ("stored", "real", "activation"), {"joiner": Joiner, **_pointers(pointers)})
+def _hidden(pointers: str, **more: str) -> Kernel:
+    return Kernel(("joiner.cuh",), ("stored", "real", "activation"), {"joiner": Joiner, **_pointers(pointers), **more})
 
 
 _ROWS = {**_pointers("logits chosen"), "count": LONG, "classes": INT, "tile": INT, "lanes": INT}
@@ -79,11 +79,37 @@ KERNELS = {
         {"out": Layer, "weight": POINTER, "weight_type": INT, "bias": POINTER, "bias_type": INT, "classes": INT},
     ),
     "screen": _on_lattice(
-        "stored real activation", "softmax.cuh joiner.cuh", joiner=Joiner, layer=Layer, marks=POINTER, room=DOUBLE
+        "stored real activation",
+        "softmax.cuh joiner.cuh layer.cuh",
+        joiner=Joiner,
+        layer=Layer,
+        marks=POINTER,
+        rounding=Rounding,
     ),
-    "survey": _on_lattice("real", **_pointers("weights marks tally"), threshold=DOUBLE, tiles=INT),
+    "mark": _on_lattice("real", **_pointers("weights marks counts"), threshold=DOUBLE, pick_above=DOUBLE, tiles=INT),
     "list_rows": _on_lattice("", **_pointers("marks choices rows cells"), tiles=INT),
-    "rescore": _on_lattice("stored real", "softmax.cuh record.cuh", **_ROWS, **_pointers("weights records ones")),
+    "rescore": _on_lattice(
+        "stored real", "softmax.cuh record.cuh", **_ROWS, **_pointers("weights records bias_inputs")
+    ),
+    "occupied": _on_lattice("real", weights=POINTER, rows=POINTER, count=LONG, cells=POINTER, occupancy=POINTER),
+    "split_upstream": Kernel(
+        ("layer.cuh",),
+        ("stored", "real"),
+        {
+            "layer": Layer,
+            "factor": POINTER,
+            "upstream": POINTER,
+            "upstream_stride": LONG,
+            "choices": POINTER,
+            "batch": INT,
+            "tiles": INT,
+            "fastemit_lambda": DOUBLE,
+            **_pointers("gains rests shares layer_rest"),
+        },
+    ),
+    "weigh_rows": _on_lattice(
+        "stored real", chosen=POINTER, count=LONG, shares=POINTER, hidden=POINTER, size=INT, bias_inputs=POINTER
+    ),
     "join": _hidden("hidden"),
-    "unjoin": _hidden("d_hidden d_encoder d_predictor"),
+    "unjoin": _hidden("d_hidden d_encoder d_predictor", first_utterance=INT, utterances=INT, lanes=INT),
 }

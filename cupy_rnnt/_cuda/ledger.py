@@ -1,107 +1,213 @@
-"""The fused joiner's ledger, on a GPU. Reading a tally is the only wait."""
+"""The fused joiner's ledger, on a GPU. Reading the counts is the only wait."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from cupy_rnnt._core.graph import Skewed
-from cupy_rnnt._core.interfaces import Array, Gpu, HostArray, Joiner, Layer
-from cupy_rnnt._core.ledger import TALLY, sections_of, threshold_of, tiles_of
+from cupy_rnnt._core.interfaces import Array, Chunk, Counts, HostArray, Selection
+from cupy_rnnt._core.joiner import ROUNDING, Joiner, Layer, sum_rounding
+from cupy_rnnt._core.ledger import MATTERS, PICKED, UNSCORED, Choice, sections_of, threshold_of, tiles_of
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import chunk_gradient
+from cupy_rnnt._core.specs import ceil_div
 from cupy_rnnt._cuda import structs
-from cupy_rnnt._cuda.kernels import BLOCK, SCREEN_POSITIONS, SUMMING_ROWS, screen_frames
-from cupy_rnnt._cuda.lattice import Lattice, batch_fields, pack_batch
+from cupy_rnnt._cuda.joiner import joiner_fields, layer_fields
+from cupy_rnnt._cuda.kernels import BLOCK, JOIN_LANES, SCREEN_POSITIONS, SUMMING_ROWS, screen_frames
+from cupy_rnnt._cuda.lattice import batch_fields, pack_batch
 from cupy_rnnt._cuda.plan import plan_of
+from cupy_rnnt._cuda.stages import Stages
 
-if TYPE_CHECKING:
-    from cupy_rnnt._cuda.backend import CudaBackend
-
-# What a logit's square must stay below, with room for rounding. Only float16 overflows before a float32 square does.
-_ROOM = {"float16": 6e4**2}
+_TF32_ROUNDING = 2 * 2.0**-11  # Of both operands. Any of several settings lets cuBLAS multiply float32 so.
 
 
-def layer_fields(device: Gpu[Array], layer: Layer[Array]) -> structs.Layer:
-    assert layer.bias is not None
-    assert layer.sizes is not None
-    classes, size = layer.weight.shape
-    weight, bias, sizes = map(device.address, (layer.weight, layer.bias, layer.sizes))
-    return structs.Layer(weight=weight, bias=bias, sizes=sizes, classes=classes, size=size)
+def _rounding(problem: Problem, size: int) -> structs.Rounding:
+    return structs.Rounding(
+        room=6e4**2 if problem.dtype == "float16" else 1e36,  # Only float16 overflows before a float32 square does.
+        operands=_TF32_ROUNDING if problem.dtype == "float32" else ROUNDING[problem.dtype],
+        sums=sum_rounding(size, problem.real),
+        logits=ROUNDING[problem.dtype] + 4 * ROUNDING[problem.real],
+    )
 
 
-class CudaLedger(Generic[Array]):
-    """Implements ``Ledger``. The lattice keeps its lengths, labels and band in it, so backward can locate a row."""
+class _Sections(Generic[Array]):
+    """The buffer as addresses. It holds the lattice's lengths, labels and band, so backward can locate a row."""
 
-    def __init__(self, backend: CudaBackend[Array], problem: Problem, memory: Array) -> None:
-        self.backend, self.device, self.problem, self.memory = backend, backend.device, problem, memory
+    batch: Any  # The packed struct.
+
+    def __init__(self, stages: Stages[Array], problem: Problem, memory: Array) -> None:
+        self.stages, self.device, self.problem, self.memory = stages, stages.device, problem, memory
         self.plan, self.stream, self.tiles = plan_of(problem), self.device.stream(), tiles_of(problem)
-        self.sections, base = sections_of(problem)[0], self.device.address(memory)
-        self.at = {name: base + span.start if span.stop > span.start else 0 for name, span in self.sections.items()}
+        self.spans, base = sections_of(problem).spans, self.device.address(memory)
+        self.at = {name: base + span.start if span.stop > span.start else 0 for name, span in self.spans.items()}
         self.placed = {name: self.at[name] for name in ("utterances", "labels", "band_starts")}
-        self.batch = None  # Packed when it is first needed.
 
-    def _launch(self, name: str, blocks: int, **given: Any) -> None:
-        if self.batch is None:
-            self.batch = pack_batch(batch_fields(self.problem, Skewed(0, 0, 0, 0), self.placed))
-        self.backend.launch(name, self.plan, self.stream, (blocks,), batch=self.batch, marks=self.at["marks"], **given)
+    def launch(self, name: str, blocks: int, **given: Any) -> None:
+        known = {"batch": self.batch, "tiles": self.tiles, **{key: self.at[key] for key in ("marks", "choices")}}
+        self.stages.launch(name, self.plan, self.stream, (blocks,), **known, **given)
 
-    def lattice(self, transcripts: Mapping[str, Array]) -> Lattice[Array]:
-        lattice = self.backend.lattice(self.problem, transcripts, self.placed)
-        self.batch = lattice.batch
-        return lattice
-
-    def screen(self, lattice: Lattice[Array], joiner: Joiner[Array], layer: Layer[Array]) -> None:
-        problem = self.problem
-        frames = BLOCK // SCREEN_POSITIONS * screen_frames(problem.graph)
-        blocks = problem.batch * -(-problem.max_frames // frames) * -(-problem.width // SCREEN_POSITIONS)
-        fields = {"joiner": self.backend.joiner_fields(joiner), "layer": layer_fields(self.device, layer)}
-        self._launch("screen", blocks, **fields, room=_ROOM.get(problem.dtype, 1e36))
-
-    def census(self, lattice: Lattice[Array]) -> HostArray:
-        return self._tally(0)
-
-    def survey(self, lattice: Lattice[Array], loss: Array | None) -> HostArray:
-        results = {"weights": self.at["weights"], "factor": self.at["factor"]}
-        results["loss"] = 0 if loss is None else self.device.address(loss)
-        self.backend.sum_paths_into(lattice, results, best=loss is None)
-        return self._tally(self.at["weights"])
-
-    def _tally(self, weights: int) -> HostArray:
-        problem = self.problem
-        tally = self.device.empty((problem.batch, self.tiles, len(TALLY)), "float64")
-        given = {"weights": weights, "tally": self.device.address(tally), "threshold": threshold_of(problem)}
-        self._launch("survey", problem.batch * self.tiles, **given, tiles=self.tiles)
-        read = self.device.to_host(tally)
-        if problem.options.check and read.size:
-            self.backend.driver.flag().arrived()
-        return read
-
-    def choose(self, marks: HostArray, counts: HostArray) -> int:
-        choices, ends = np.empty((*counts.shape, 2), np.int64), counts.cumsum().reshape(counts.shape)
-        choices[..., 0], choices[..., 1] = marks[:, None] * (counts > 0), ends - counts
-        if counts.size:
-            self.device.upload(self.memory[self.sections["choices"]], choices.reshape(-1).view(np.uint8))
-        return int(counts.sum())
-
-    def chosen(self, count: int, joiner: Joiner[Array]) -> tuple[Array, Array]:
+    def list_chosen(self, counts: HostArray) -> Selection[Array]:
+        """The rows that the section of choices names, given their number in each utterance."""
+        count = int(counts.sum())
         rows = self.device.empty((count,), "int64")
         cells = self.device.empty((count,), "int64") if self.problem.banded else rows
-        given = {"choices": self.at["choices"], "rows": self.device.address(rows), "cells": self.device.address(cells)}
-        self._launch("list_rows", self.problem.batch * self.tiles if count else 0, **given, tiles=self.tiles)
-        return rows, cells
+        blocks = self.problem.batch * self.tiles if count else 0
+        self.launch("list_rows", blocks, rows=self.device.address(rows), cells=self.device.address(cells))
+        return Selection(rows, cells, counts.cumsum())
 
-    def differentiate(self, logits: Array, rows: Array, upstream: Array | None) -> Array:
-        device, problem, (count, classes) = self.device, self.problem, logits.shape
+
+class CudaLedger(_Sections[Array]):
+    """Implements ``Ledger``."""
+
+    by_tile: Counts  # The last sweep's, each [B, tiles].
+
+    def __init__(
+        self,
+        stages: Stages[Array],
+        problem: Problem,
+        memory: Array,
+        transcripts: Mapping[str, Array],
+        loss: Array | None,
+    ) -> None:
+        super().__init__(stages, problem, memory)
+        self.lattice, self.loss = stages.lattice(problem, transcripts, self.placed), loss
+        self.batch = self.lattice.batch
+
+    def screen(self, joiner: Joiner[Array], layer: Layer[Array]) -> None:
+        problem = self.problem
+        frames = BLOCK // SCREEN_POSITIONS * screen_frames(problem.graph)
+        self.launch(
+            "screen",
+            problem.batch * ceil_div(problem.max_frames, frames) * ceil_div(problem.width, SCREEN_POSITIONS),
+            joiner=joiner_fields(self.stages, joiner),
+            layer=layer_fields(self.device, layer),
+            rounding=_rounding(problem, layer.weight.shape[1]),
+        )
+
+    def take_live(self) -> Selection[Array]:
+        self._mark(weights=0, pick_above=np.inf)
+        return self.take(np.full(self.problem.batch, UNSCORED))
+
+    def sweep(self, best: bool, pick_above: float) -> Counts:
+        results = {"weights": self.at["weights"], "factor": self.at["factor"], "loss": self.stages.address(self.loss)}
+        self.stages.sum_paths_into(self.lattice, results, best)
+        self._mark(self.at["weights"], pick_above)
+        return Counts(*[counts.sum(axis=1) for counts in self.by_tile])
+
+    def _mark(self, weights: int, pick_above: float) -> None:
+        problem = self.problem
+        counts = self.device.empty((problem.batch, self.tiles, len(Counts._fields)), "float64")
+        given = {"weights": weights, "counts": self.device.address(counts), "pick_above": pick_above}
+        self.launch("mark", problem.batch * self.tiles, **given, threshold=threshold_of(problem))
+        read = self.device.to_host(counts)
+        if problem.options.check and read.size:
+            self.stages.driver.flag().arrived()
+        self.by_tile = Counts(*read.transpose(2, 0, 1))
+
+    def _choose(self, marks: HostArray) -> HostArray:
+        """Tell each tile which mark to list, and where its rows start. Return their number in each utterance."""
+        marks, found = marks[:, None], self.by_tile
+        counts = (marks == UNSCORED) * found.unscored + (marks == PICKED) * found.picked
+        counts = (counts + (marks == MATTERS) * found.matters).astype(np.int64)
+        choices = Choice(mark=marks * (counts > 0), start=counts.cumsum().reshape(counts.shape) - counts)
+        if counts.size:
+            self.device.upload(
+                self.memory[self.spans["choices"]], np.stack(choices, axis=2, dtype=np.int64).reshape(-1).view(np.uint8)
+            )
+        return counts.sum(axis=1)  # type: ignore[no-any-return]
+
+    def take(self, marks: HostArray) -> Selection[Array]:
+        return self.list_chosen(self._choose(marks))
+
+    def save(self) -> None:
+        self._choose(np.full(self.problem.batch, MATTERS))
+
+    def occupied(self) -> tuple[Array, Array]:
+        rows = self.take(np.full(self.problem.batch, MATTERS)).rows
+        count = rows.shape[0]
+        cells, occupancy = self.device.empty((count, 3), "int64"), self.device.empty((count,), self.problem.real)
+        buffers = {"rows": rows, "cells": cells, "occupancy": occupancy}
+        given = {name: self.device.address(array) for name, array in buffers.items()}
+        self.launch("occupied", ceil_div(count, BLOCK), **given, count=count, weights=self.at["weights"])
+        return cells, occupancy
+
+
+class _Split(NamedTuple):
+    """The upstream gradient in parts, which split_upstream.cu describes."""
+
+    gains: Any
+    rests: Any
+    shares: Any
+    layer_rest: Any
+
+
+class SavedCudaLedger(_Sections[Array]):
+    """Implements ``SavedLedger``."""
+
+    def __init__(
+        self,
+        stages: Stages[Array],
+        problem: Problem,
+        memory: Array,
+        counts: HostArray,
+        layer: Layer[Array],
+        upstream: Array | None,
+    ) -> None:
+        super().__init__(stages, problem, memory)
+        self.batch = pack_batch(batch_fields(problem, Skewed(0, 0, 0, 0), self.placed))
+        self.mattering, self.upstream = self.list_chosen(counts), upstream
+        self.mattering.places = self.device.empty((problem.batch, problem.max_frames, problem.width), "int32")
+        self.split = self._split(layer) if problem.dtype == "float16" and counts.any() else None
+
+    def _split(self, layer: Layer[Array]) -> _Split:
+        problem, batch = self.problem, self.problem.batch
+        memory = self.device.empty((3 * batch + 1,), problem.real)
+        split = _Split(*[memory[start * batch : start * batch + batch] for start in range(len(_Split._fields))])
+        self.stages.launch(
+            "split_upstream",
+            self.plan,
+            self.stream,
+            (1,),
+            layer=layer_fields(self.device, layer),
+            factor=self.at["factor"],
+            **self.stages.upstream_fields(self.upstream),
+            choices=self.at["choices"],
+            batch=batch,
+            tiles=self.tiles,
+            fastemit_lambda=problem.options.fastemit_lambda,
+            **{name: self.device.address(part) for name, part in split._asdict().items()},
+        )
+        return split
+
+    def differentiate(self, chunk: Chunk[Array]) -> Array:
+        device, problem, (count, classes) = self.device, self.problem, chunk.logits.shape
         scaling = chunk_gradient(problem, (count, classes))
         records = device.empty((count, scaling.record_size), problem.real)
-        ones = device.empty((count, SUMMING_ROWS), problem.dtype)
-        buffers = {"logits": logits, "chosen": rows, "records": records, "ones": ones}
-        given = {name: device.address(array) for name, array in buffers.items()}
+        bias_inputs = device.empty((count, SUMMING_ROWS), problem.dtype)
+        buffers = {
+            "logits": chunk.logits,
+            "chosen": chunk.selection.rows,
+            "records": records,
+            "bias_inputs": bias_inputs,
+        }
+        given = {name: device.address(array) for name, array in buffers.items()} | {"count": count}
         tile, lanes = self.plan.score_tile, self.plan.score_lanes
-        sizes = {"count": count, "classes": classes, "tile": tile, "lanes": lanes}
-        self._launch("rescore", -(-count // tile), **given, **sizes, weights=self.at["weights"])
-        self.backend.gradient_at(scaling, given["logits"], logits, records, self.at["factor"], upstream)
-        return ones
+        sizes = {"classes": classes, "tile": tile, "lanes": lanes}
+        self.launch("rescore", ceil_div(count, tile), **given, **sizes, weights=self.at["weights"])
+        if self.split is None:
+            self.stages.gradient_at(scaling, given["logits"], chunk.logits, records, self.at["factor"], self.upstream)
+            return bias_inputs
+        self.stages.gradient_at(scaling, given["logits"], chunk.logits, records, 0, self.split.gains)
+        if self.stages.upstream_fields(self.upstream)["upstream_stride"]:
+            hidden = {"hidden": device.address(chunk.hidden), "size": chunk.hidden.shape[1]}
+            blocks = ceil_div(JOIN_LANES * count, BLOCK)
+            self.launch("weigh_rows", blocks, **given, **hidden, shares=device.address(self.split.shares))
+        return bias_inputs
+
+    def rescale(self, totals: Mapping[str, Any]) -> None:
+        if self.split is not None:
+            for name, total in totals.items():
+                total *= self.split.layer_rest if name in ("weight", "bias") else self.split.rests.reshape((-1, 1, 1))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupy_rnnt._core.graph import Graph
+from cupy_rnnt._core.ledger import UTTERANCE_BYTES
 from cupy_rnnt._core.limits import check_gpu_durations
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import FLOAT_SIZES
@@ -81,7 +82,7 @@ def workspace(problem: Problem, slots: int) -> tuple[dict[str, int], int]:
     batch, graph = problem.batch, problem.graph
     label_bytes = 4 * batch * (problem.max_labels + 1)
     sizes = {
-        "utterances": 16 * batch,
+        "utterances": UTTERANCE_BYTES * batch,
         "labels": label_bytes,
         "band_starts": 4 * batch * problem.max_frames * problem.banded,
         "first_rows": 8 * batch * problem.packed,

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from cupy_rnnt._core import graph, ledger, records
-from cupy_rnnt._core.activations import ACTIVATIONS
+from cupy_rnnt._core import activations, graph, joiner, ledger, records
+from cupy_rnnt._core.activations import ACTIVATIONS, Logistic
+from cupy_rnnt._core.interfaces import Counts
 from cupy_rnnt._core.options import REDUCTIONS
 from cupy_rnnt._core.specs import FLOAT_SIZES
 from cupy_rnnt._cuda import kernels
@@ -18,10 +19,19 @@ COMPILE_OPTIONS = ("--std=c++17",)
 _SHARED = {
     kernels: "BLOCK SWEEP_THREADS JOIN_LANES SCREEN_POSITIONS SUMMING_ROWS",
     graph: "LABEL BLANK",
-    ledger: "UNSCORED UNSURE PICKED MATTERS PICK_ABOVE LARGEST_LOSS TILE",
+    ledger: "UNSCORED UNSURE PICKED MATTERS LARGEST_LOSS TILE",
+    joiner: "HASH_START",
+    activations: "LARGEST_FACTORED",
     records: "PAIRS SAFE_SUM SUM_SCALE",
 }
-_ENUMERATIONS = REDUCTIONS, FLOAT_SIZES, [f"tally_{name}" for name in ledger.Tally._fields]
+_ENUMERATIONS = REDUCTIONS, FLOAT_SIZES
+# Structs that lie in buffers, with the type of their fields.
+_PLAIN_STRUCTS = {
+    "alignas(16) Utterance": ("int", ledger.Utterance._fields),
+    "alignas(16) Choice": ("long long", ledger.Choice._fields),
+    "Counts": ("double", Counts._fields),
+    "alignas(2 * sizeof(real)) RecordHead": ("real", records.HEAD),
+}
 
 
 @functools.cache
@@ -33,13 +43,17 @@ def source_of(variant: Variant) -> str:
     lines = [f"using real = {'double' if variant.real == 'float64' else 'float'};"]
     if variant.stored is not None:
         lines.append(f"#define STORED {variant.stored}")
+        constants["STORED_TYPE"] = constants[variant.stored.upper()]
     if variant.graph is not None:
         lines.append(f"#define ARC_TABLE {', '.join(map(_arc_text, variant.graph.arcs))}")
         constants |= _graph_constants(variant.graph)
     if variant.activation is not None:
         activation = ACTIVATIONS[variant.activation]
         lines += [f"#define ACTIVATION {activation.c_value}", f"#define SLOPE {activation.c_slope}"]
+        form = activation.logistic or Logistic(0, 0, 0)
+        constants |= {f"LOGISTIC_{name.upper()}": value for name, value in form._asdict().items()}
     lines += [f"constexpr auto {name} = {value};" for name, value in constants.items()]
+    lines += [f"struct {name} {{ {kind} {', '.join(fields)}; }};" for name, (kind, fields) in _PLAIN_STRUCTS.items()]
     structs = [line for kind in kernel.parameters.values() if isinstance(kind, type) for line in layout_of(kind).lines]
     files = [_text(name) for name in (*kernel.headers, f"{variant.name}.cu")]
     return "\n".join([*lines, _text("common.cuh"), *dict.fromkeys(structs), *files])

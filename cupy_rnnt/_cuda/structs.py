@@ -67,7 +67,7 @@ class Transcripts(NamedTuple):
 
 class Scaling(NamedTuple):
     records: Reals
-    factor: Reals
+    factor: Reals  # Null for 1.
     upstream: Reals  # Null for 1.
     upstream_stride: Long
     clamp: Double
@@ -80,6 +80,7 @@ class Joiner(NamedTuple):
     encoder: Floats  # [batch, max_frames, size]
     predictor: Floats  # [batch, width, size]
     cells: Annotated[int, "const long long*"]  # [count], ascending.
+    places: Ints  # [batch, max_frames, width], or null: where join notes each cell's place among those.
     upstream: Reals  # Or null.
     upstream_stride: Long
     seed: Annotated[int, "unsigned long long"]
@@ -89,13 +90,24 @@ class Joiner(NamedTuple):
     max_frames: Int
     width: Int
     size: Int
-    cutoff: Annotated[int, "unsigned"]  # An element is dropped when its hash is below this.
+    has_copies: Int  # The rest is the dropout mask's: see _core/joiner.py.
+    even_cutoff: Annotated[int, "unsigned"]
+    odd_cutoff: Annotated[int, "unsigned"]
+
+
+class Rounding(NamedTuple):
+    """What the screen allows for in a matmul's logits."""
+
+    room: Double  # What a logit's square must stay below, to be finite.
+    operands: Double  # This and the next are relative to the product of the hidden layer's and the weights' norms.
+    sums: Double
+    logits: Double  # Relative to the logit.
 
 
 class Layer(NamedTuple):
     weight: Annotated[int, "Stored*"]  # [classes, size]
     bias: Annotated[int, "Stored*"]  # [classes]
-    sizes: Annotated[int, "real*"]  # [classes]: the squared norm of a class's weights and any positive bias.
+    squared_norms: Annotated[int, "real*"]  # [classes]
     classes: Int
     size: Int
 

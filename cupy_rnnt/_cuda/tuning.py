@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from cupy_rnnt._core.specs import ceil_div, round_up
 from cupy_rnnt._cuda.kernels import BLOCK, SWEEP_THREADS
 
 
@@ -21,7 +22,7 @@ class Tuning(NamedTuple):
 
     def score_shape(self, row_bytes: int) -> tuple[int, int]:
         """Return the rows per block and the threads per row."""
-        lanes = min(32, max(_power_of_two(-(-row_bytes // self.score_lane_bytes)), self.score_fewest_lanes))
+        lanes = min(32, max(_power_of_two(ceil_div(row_bytes, self.score_lane_bytes)), self.score_fewest_lanes))
         at_once = BLOCK // lanes
         return min(BLOCK, at_once * max(1, self.score_tile_bytes // (at_once * row_bytes))), lanes
 
@@ -31,7 +32,7 @@ class Tuning(NamedTuple):
     def sweep_shape(self, positions: int, reach: int) -> tuple[int, int]:
         """Return the threads per block, and the levels to keep in shared memory: 0 if they do not fit."""
         levels = _power_of_two(reach + 1)
-        threads = min(-(-positions // 32) * 32, self.sweep_threads)
+        threads = min(round_up(positions, 32), self.sweep_threads)
         return threads, levels if positions <= threads and 8 * levels * positions <= self.ring_bytes else 0
 
 

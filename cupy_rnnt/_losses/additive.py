@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cupy_rnnt._core.interfaces import Array, Backend, Device, Joiner, Lattice
-from cupy_rnnt._core.options import LOSS_OPTIONS, Options, changed
+from cupy_rnnt._core.interfaces import Array, Backend, Device, Lattice
+from cupy_rnnt._core.joiner import Joiner
+from cupy_rnnt._core.options import LOSS_OPTIONS, Options, changed, emission_options
 from cupy_rnnt._core.problem import LENGTHS, Names, Problem, check_shapes, describe
-from cupy_rnnt._core.specs import Spec, Specs, sum_type
+from cupy_rnnt._core.specs import Spec, Specs, bytes_of, sum_type
+from cupy_rnnt._losses import stored
 from cupy_rnnt._losses.operation import Buffers, Operation
 
 SIDES = ("encoder_logits", "predictor_logits")
@@ -53,6 +55,14 @@ def emission_results(problem: Problem) -> Specs:
         "emissions": Spec((problem.batch, problem.max_frames, problem.span, problem.graph.emissions), problem.real),
         "emission_targets": Spec((problem.batch, problem.max_targets), "int64"),
     }
+
+
+def needed_bytes(backend: Backend[Array, Lattice], problem: Problem, then: Operation[Problem] = stored.LOSS) -> int:
+    """The emissions in float64, and the operation that reads them next."""
+    assert then.needed_bytes is not None
+    real = sum_type(problem.dtype)
+    following = problem._replace(real=real, options=emission_options(problem.options, real))
+    return bytes_of(emission_results(problem._replace(real="float64"))) + then.needed_bytes(backend, following)
 
 
 def _sides(device: Device[Array], problem: Problem, buffers: Buffers[Array]) -> Joiner[Array]:
@@ -101,5 +111,6 @@ EMISSIONS = Operation(
     describe=describe_sides,
     results=emission_results,
     run=emit,
+    needed_bytes=needed_bytes,
     backward=GRADIENTS,
 )

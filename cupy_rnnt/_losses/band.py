@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ def _choose(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers
     wide = problem._replace(real="float64")
     made = {name: device.zeros(*spec) for name, spec in additive.emission_results(wide).items()}
     additive.emit(backend, wide, Buffers(buffers.inputs, made, {}))
-    if options.check and backend.queues and backend.has_doubts():  # Before the width is blamed for a wrong length.
+    if options.check and backend.met_odd_values():  # Before the width is blamed for a wrong length.
         check_values(problem, lambda name: device.to_host(buffers.inputs[name]))
     given = {**buffers.inputs, "logits": made["emissions"], "targets": made["emission_targets"]}
     weights: Any = execute(stored.POSTERIORS, backend, given, emission_options(options, problem.real)).results[
@@ -71,7 +72,7 @@ def _least_ahead(values: HostArray) -> HostArray:
 
 
 def _check_width(frames: HostArray, labels: HostArray, band_width: int) -> None:
-    needed = np.where(frames > 0, -(-labels // np.maximum(frames, 1)) + 1, 0)
+    needed = np.where(frames > 0, np.ceil(labels / np.maximum(frames, 1)).astype(int) + 1, 0)
     if int(needed.max(initial=0)) > band_width:
         b = needed.argmax()
         raise ValueError(
@@ -89,5 +90,6 @@ BAND_STARTS = Operation(
     describe=additive.describe_sides,
     results=lambda problem: {"band_starts": Spec((problem.batch, problem.max_frames), "int64")},
     run=_choose,
+    needed_bytes=functools.partial(additive.needed_bytes, then=stored.POSTERIORS),
     waits="always",
 )

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from cupy_rnnt._core.interfaces import Array, Backend, HostArray, Joiner, Lattice
-from cupy_rnnt._core.ledger import MATTERS, TALLY, sections_of
+from cupy_rnnt._core.interfaces import Array, Backend, Counts, Lattice, Ledger
+from cupy_rnnt._core.ledger import sections_of, threshold_of
 from cupy_rnnt._core.options import JOINER_OPTIONS, LOSS_OPTIONS, Options, changed
 from cupy_rnnt._core.problem import TRANSCRIPTS, Names, Problem, check_shapes, describe
-from cupy_rnnt._core.specs import FLOAT_SIZES, Spec, Specs, least, sum_type
+from cupy_rnnt._core.specs import Spec, Specs, least, round_up, sum_type
 from cupy_rnnt._losses import screening, stored
+from cupy_rnnt._losses.chunks import MODEL, Model
 from cupy_rnnt._losses.operation import Buffers, Operation
 
 _AXES = {"encoder_out": "B, T, H", "predictor_out": "B, U + 1, H", "weight": "V, H", "bias": "V"}
-MODEL = tuple(_AXES)
 _NAMES = Names(
     "encoder_out",
     "the second axis of encoder_out",
@@ -26,7 +22,6 @@ _NAMES = Names(
     "the first axis of weight",
     "encoder_out and predictor_out look swapped: the encoder's comes first.",
 )
-_MOST_CHUNK_ROWS = 1 << 24
 
 
 def _check(specs: Specs, options: Options) -> None:
@@ -68,96 +63,71 @@ def _describe(specs: Specs, options: Options) -> Problem:
     return describe(_logits(specs, options), specs, options, _NAMES, specs["predictor_out"].shape[1])
 
 
-@dataclass
-class _Chunk(Generic[Array]):
-    rows: Array
-    cells: Array
-    hidden: Array
-    logits: Array
+def _saving(problem: Problem, save: bool) -> Problem:
+    return problem._replace(options=changed(problem.options, save=save))
 
 
-class _Pass(Generic[Array, Lattice]):
-    """The model in the type of the matmuls, and the ledger."""
+def needed_bytes(backend: Backend[Array, Lattice], problem: Problem) -> int:
+    """The ledger has weights and a mark in place of norms and records. Only the unscreened loss leaves it unused."""
+    weighs = problem.options.save or screening.can_pay(problem)
+    return backend.lattice_bytes(_saving(problem, False), weighs) + weighs * sections_of(problem).size
 
-    def __init__(
-        self, backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array], memory: Array | None
-    ) -> None:
-        self.backend, device, inputs, options = backend, backend.device, buffers.inputs, problem.options
-        dtypes = {device.spec(inputs[name]).dtype for name in MODEL if name in inputs}
-        dtype = problem.real
-        if dtype == "float32" and device.half_matmul and (options.autocast or len(dtypes) == 1):
-            dtype = options.autocast or dtypes.pop()
-        self.problem = problem._replace(dtype=dtype, options=changed(options, save=False))  # No norms are saved.
-        encoder, predictor = (device.contiguous(device.cast(inputs[name], dtype)) for name in MODEL[:2])
-        seed = int(buffers.on_host.get("seed", 0)) % 2**64
-        self.joiner = Joiner(encoder, predictor, options.activation, options.dropout, seed, inputs.get("upstream"))
-        self.layer = backend.layer(inputs["weight"], inputs.get("bias"), dtype)
-        if memory is None:
-            memory = (device.empty if backend.queues else device.zeros)((sections_of(problem)[1],), "uint8")
-        self.ledger = backend.ledger(self.problem, memory)
 
-    def chunks(self, count: int) -> Iterator[_Chunk[Array]]:
-        """Make the logits of the rows that the ledger has chosen, in two buffers that every chunk reuses."""
-        device, (classes, size), dtype = self.backend.device, self.layer.weight.shape, self.problem.dtype
-        rows, cells = self.ledger.chosen(count, self.joiner)
-        count, entry = rows.shape[0], FLOAT_SIZES[dtype]
-        budget = self.problem.options.chunk_bytes or self.backend.chunk_bytes // (2 if entry == 2 else 1)
-        most = min(max(budget // ((classes + size) * entry), 1), _MOST_CHUNK_ROWS)
-        step = -(-count // -(-count // most)) if count else 1  # Equal chunks, so that none is tiny.
-        chunk = _Chunk(rows, cells, device.empty((step, size), dtype), device.empty((step, classes), dtype))
-        transposed = self.layer.weight.swapaxes(0, 1)
-        for start in range(0, count, step):
-            if step < count:
-                span, left = slice(start, start + step), count - start
-                chunk = _Chunk(rows[span], cells[span], chunk.hidden[:left], chunk.logits[:left])
-            self.backend.join(self.joiner, chunk.cells, chunk.hidden)
-            device.matmul(chunk.hidden, transposed, chunk.logits, self.layer.bias)
-            yield chunk
+def open_ledger(
+    model: Model[Array, Lattice], buffers: Buffers[Array], memory: Array | None = None
+) -> Ledger[Array, Lattice]:
+    backend, problem = model.backend, model.problem
+    if memory is None:
+        memory = backend.allocate((sections_of(problem).size,), "uint8")
+    return backend.ledger(problem, memory, buffers.inputs, buffers.results.get("loss"))
 
-    def settle(self, lattice: Lattice, loss: Array | None, screened: bool, weighed: bool) -> HostArray:
-        """Score rows until the loss, or without one the best path, is certain. Return the last tally.
 
-        Where ``weighed`` is false, and so nothing reads the last survey, the loss is left for the caller to sum.
-        """
-        backend, ledger = self.backend, self.ledger
-
-        def score(marks: HostArray, counts: HostArray) -> HostArray:
-            for chunk in self.chunks(ledger.choose(marks, counts)):
-                backend.score(lattice, chunk.logits, chunk.rows)
-            return ledger.survey(lattice, loss) if weighed else np.zeros((0, 0, len(TALLY)))
-
-        if screened:
-            ledger.screen(lattice, self.joiner, self.layer)
-        tally = ledger.survey(lattice, loss) if screened else ledger.census(lattice)
-        if not screened and not tally.any():  # No round will run.
-            return ledger.survey(lattice, loss)
-        return screening.settle(
-            self.problem, tally, screening.PATH_DOUBT if loss is None else screening.LOSS_DOUBT, score
-        )
+def _weigh(model: Model[Array, Lattice], ledger: Ledger[Array, Lattice], tolerance: float) -> Counts:
+    """Leave the weights in the ledger, and the rows that matter marked."""
+    if screening.suits_loss(model.problem):
+        return screening.score_until_certified(model, ledger, tolerance)
+    screening.score_everything(model, ledger)
+    return ledger.sweep(best=False, pick_above=math.inf)
 
 
 def _loss_results(problem: Problem) -> Specs:
-    """The operator's released schema fixes the names. They hold the ledger, and the number of rows that matter."""
-    size = sections_of(problem)[1] if problem.options.save else 0
-    return {"loss": problem.loss, "records": Spec((size,), "uint8"), "factor": Spec((1,), "int64")}
+    size = sections_of(problem).size if problem.options.save else 0
+    return {"loss": problem.loss, "ledger": Spec((size,), "uint8"), "row_counts": Spec((problem.batch,), "int64")}
 
 
 def _loss(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
-    save, screened, loss = problem.options.save, screening.suits_loss(problem), buffers.results["loss"]
-    forward = _Pass(backend, problem, buffers, buffers.results["records"] if save else None)
-    lattice = forward.ledger.lattice(buffers.inputs)
-    tally = forward.settle(lattice, loss, screened, weighed=save or screened)
+    model, save = Model(backend, problem, buffers), problem.options.save
+    ledger = open_ledger(model, buffers, buffers.results["ledger"] if save else None)
     if save:
-        buffers.on_host["factor"][0] = forward.ledger.choose(np.full(problem.batch, MATTERS), tally[..., TALLY.matters])
-    elif not screened:
-        backend.sum_paths(lattice, {"loss": loss})
+        buffers.on_host["row_counts"][:] = _weigh(model, ledger, screening.LOSS_TOLERANCE).matters
+        ledger.save()
+    elif screening.suits_loss(problem):
+        screening.score_until_certified(model, ledger, screening.LOSS_TOLERANCE)
+    else:  # Nothing will read the weights.
+        screening.score_everything(model, ledger)
+        backend.sum_paths(ledger.lattice, {"loss": buffers.results["loss"]})
 
 
 def _align(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
-    forward, screened = _Pass(backend, problem, buffers, None), screening.can_pay(problem)
-    lattice = forward.ledger.lattice(buffers.inputs)
-    forward.settle(lattice, None, screened, weighed=screened)
-    backend.best_paths(lattice, buffers.results)
+    model = Model(backend, problem, buffers)
+    ledger = open_ledger(model, buffers)
+    if screening.can_pay(problem):
+        screening.score_until_certified(model, ledger, screening.PATH_TOLERANCE, best=True)
+    else:
+        screening.score_everything(model, ledger)
+    backend.best_paths(ledger.lattice, buffers.results)
+
+
+def _occupancy_results(problem: Problem) -> Specs:
+    return {"cells": Spec((0, 3), "int64"), "occupancy": Spec((0,), problem.real)}
+
+
+def _occupancy(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
+    model = Model(backend, problem, buffers)
+    ledger = open_ledger(model, buffers)
+    # So that every cell in the list is scored, and the paths through the unscored ones are small beside the least.
+    _weigh(model, ledger, min(screening.LOSS_TOLERANCE, threshold_of(problem) / 1000))
+    buffers.results["cells"], buffers.results["occupancy"] = ledger.occupied()
 
 
 class _Backward(NamedTuple):
@@ -177,23 +147,26 @@ def _gradient_results(described: _Backward) -> Specs:
 
 def _gradients(backend: Backend[Array, Lattice], problem: _Backward, buffers: Buffers[Array]) -> None:
     device, specs, forward = backend.device, problem.specs, problem.forward
-    stored.require_saved(specs["records"].shape[0])
-    backward = _Pass(backend, forward, buffers, device.contiguous(buffers.inputs["records"]))
-    weight = backward.layer.weight
+    stored.require_saved(specs["ledger"].shape[0])
+    model, memory = Model(backend, forward, buffers), device.contiguous(buffers.inputs["ledger"])
+    joiner, weight = model.joiner, model.layer.weight
+    ledger = backend.saved_ledger(model.problem, memory, buffers.on_host["row_counts"], model.layer, joiner.upstream)
     shapes = {name: spec.shape for name, spec in specs.items()}
     shapes |= {"weight": weight.shape, "bias": (backend.summing_rows, weight.shape[0])}
     wanted = [name for name, want in zip(MODEL, forward.options.wanted, strict=True) if want]
     totals = _zeros(backend, {name: shapes[name] for name in wanted}, forward.real)
-    for chunk in backward.chunks(int(buffers.on_host["factor"][0])):
-        cells, hidden, grad = chunk.cells, chunk.hidden, chunk.logits
-        ones = backward.ledger.differentiate(grad, chunk.rows, buffers.inputs.get("upstream"))
+    for chunk in model.chunks(ledger.mattering):
+        bias_inputs, d_logits = ledger.differentiate(chunk), chunk.logits
         if "weight" in totals:
-            device.add_matmul(grad.swapaxes(0, 1), hidden, totals["weight"])
-        if "bias" in totals:  # A matmul with ones sums the rows several times faster than a reduction.
-            device.add_matmul(ones.swapaxes(0, 1), grad, totals["bias"])
+            device.add_matmul(d_logits.swapaxes(0, 1), chunk.hidden, totals["weight"])
+        if "bias" in totals:  # A matmul sums the rows several times faster than a reduction.
+            device.add_matmul(bias_inputs.swapaxes(0, 1), d_logits, totals["bias"])
         if "encoder_out" in totals or "predictor_out" in totals:
-            device.matmul(grad, weight, hidden)
-            backend.unjoin(backward.joiner, cells, hidden, totals.get("encoder_out"), totals.get("predictor_out"))
+            d_hidden = device.empty(chunk.hidden.shape, model.problem.dtype) if backend.reads_hidden else chunk.hidden
+            device.matmul(d_logits, weight, d_hidden)
+            backend.unjoin(joiner, chunk, d_hidden, totals.get("encoder_out"), totals.get("predictor_out"))
+            del d_hidden  # Before the next chunk makes its own.
+    ledger.rescale(totals)
     for name, total in totals.items():
         index = (0, slice(forward.classes)) if name == "bias" else slice(specs[name].shape[0])
         device.assign(buffers.results[name], total[index])
@@ -204,34 +177,35 @@ def _zeros(backend: Backend[Array, Lattice], shapes: dict[str, tuple[int, ...]],
     spans, total = {}, 0
     for name, shape in shapes.items():
         spans[name] = slice(total, total + math.prod(shape))
-        total += -(-math.prod(shape) // 64) * 64
+        total += round_up(math.prod(shape), 64)
     memory = backend.device.zeros((total,), dtype)
     return {name: memory[spans[name]].reshape(shape) for name, shape in shapes.items()}
 
 
 GRADIENTS = Operation(
     name="joint_gradient",
-    inputs=("upstream", "records", "factor", *MODEL, "band_starts", "seed"),
+    inputs=("upstream", "ledger", "row_counts", *MODEL, "band_starts", "seed"),
     options=("wanted", *JOINER_OPTIONS, *LOSS_OPTIONS),
     outputs=MODEL,
     check=None,
     describe=_describe_backward,
     results=_gradient_results,
     run=_gradients,
-    on_host=("seed", "factor"),
-    waits="always",  # It does not, but its launches depend on a count that the host holds.
+    on_host=("seed", "row_counts"),
+    waits="always",  # It does not, but its launches depend on counts that the host holds.
 )
 LOSS = Operation(
     name="joint_loss",
     inputs=(*MODEL, *TRANSCRIPTS, "seed"),
     options=("save", *JOINER_OPTIONS, *LOSS_OPTIONS),
-    outputs=stored.LOSS.outputs,
+    outputs=("loss", "ledger", "row_counts"),
     check=_check,
     describe=_describe,
     results=_loss_results,
     run=_loss,
+    needed_bytes=needed_bytes,
     backward=GRADIENTS,
-    on_host=("seed", "factor"),
+    on_host=("seed", "row_counts"),
     waits="always",
 )
 ALIGN = Operation(
@@ -243,5 +217,19 @@ ALIGN = Operation(
     describe=_describe,
     results=stored.ALIGN.results,
     run=_align,
+    needed_bytes=needed_bytes,
     waits="always",
+)
+OCCUPANCY = Operation(
+    name="joint_occupancy",
+    inputs=(*MODEL, *TRANSCRIPTS),
+    options=(*JOINER_OPTIONS, *LOSS_OPTIONS),
+    outputs=("cells", "occupancy"),
+    check=_check,
+    describe=_describe,
+    results=_occupancy_results,
+    run=_occupancy,
+    needed_bytes=lambda backend, problem: needed_bytes(backend, _saving(problem, True)),
+    waits="always",
+    returns_lists=True,
 )

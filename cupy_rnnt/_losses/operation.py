@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, Protocol, TypeVar
@@ -36,6 +37,10 @@ class Run(Protocol[Taken]):
     def __call__(self, backend: Backend[Array, Lattice], problem: Taken, buffers: Buffers[Array]) -> None: ...
 
 
+class Needs(Protocol):
+    def __call__(self, backend: Backend[Array, Lattice], problem: Problem) -> int: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Operation(Generic[Described]):
     """A front end needs nothing else to offer a pass, to trace it and to differentiate it.
@@ -52,10 +57,13 @@ class Operation(Generic[Described]):
     describe: Callable[[Specs, Options], Described]  # This and the next accept symbolic sizes.
     results: Callable[[Described], Specs]
     run: Run[Described]
+    needed_bytes: Needs | None = None  # About the least memory beyond the inputs. A backward pass needs its results.
+    advice: str = ""  # A way out of a lack of memory, beside those that every operation has.
     backward: Operation[Any] | None = None
     on_host: tuple[str, ...] = ()  # Inputs and results that stay in the host's memory, whatever the device.
     waits: Literal["never", "to check", "always"] = "to check"  # For a GPU. Packed rows always make it wait.
     returns_lattice: bool = False  # Whether a result has the lattice's shape, which packed rows take from lengths.
+    returns_lists: bool = False  # Whether only ``run`` knows the results' length, and so makes them itself.
 
 
 def execute(
@@ -73,28 +81,38 @@ def execute(
     if isinstance(problem, Problem):
         if problem.packed:
             problem = checks.measure_packed(problem, buffers.reader(device), trim=not operation.returns_lattice)
-        if checking and not backend.queues:
+        if checking and backend.checks_first:
             checks.check_values(problem, buffers.reader(device))
-        if limits.cells(problem) > limits.LARGE_CELLS:
-            limits.check_large(operation.name, problem, backend.queues, buffers.reader(device))
 
-    allocate = device.empty if backend.queues else device.zeros  # On a CPU, zeros cost nothing until they are touched.
-    results = operation.results(problem)
     try:
-        for name, spec in results.items():
+        if operation.needed_bytes and limits.cells(problem) > limits.LARGE_CELLS:
+            backend.check_size(problem, functools.partial(operation.needed_bytes, backend), buffers.reader(device))
+        for name, spec in operation.results(problem).items():
             if name in operation.on_host:
                 buffers.on_host[name] = np.zeros(*spec)
             else:
-                buffers.results[name] = out[name] if out else allocate(*spec)
+                buffers.results[name] = out[name] if out else backend.allocate(*spec)
         operation.run(backend, problem, buffers)
     except Exception as error:
-        limits.explain(error, operation.name, problem, results, backend.queues)
+        if limits.is_lack_of_memory(error):
+            raise _explained(error, operation, backend, problem) from None
         raise
 
     # Kernels are safe on any values, so a GPU starts on them at once, and the host looks only if they found cause.
-    if checking and backend.queues and backend.has_doubts():
+    if checking and backend.met_odd_values():
         checks.check_values(problem, buffers.reader(device))
     return buffers
+
+
+def _explained(
+    error: Exception, operation: Operation[Any], backend: Backend[Array, Lattice], problem: Any
+) -> Exception:
+    advice = f"{limits.WAY_OUT} {operation.advice}".strip()
+    if isinstance(error, limits.TooLarge):
+        return limits.refusal(problem, error, advice)
+    if operation.needed_bytes is None:
+        return limits.explained(error, limits.gradient_need(operation.results(problem)), advice)
+    return limits.explained(error, limits.lattice_need(problem, operation.needed_bytes(backend, problem)), advice)
 
 
 def described(

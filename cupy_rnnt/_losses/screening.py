@@ -1,24 +1,27 @@
-"""Which rows of the fused joiner to score in full, and when the rest provably do not matter.
+"""The fused joiner's forward pass: which rows to score in full, and when the rest provably do not matter.
 
-docs/mathematics.md has the proof. Each utterance is decided on its own.
+docs/joiner.md has the steps, and docs/mathematics.md the proof. Each utterance is decided on its own. What the steps do
+to the rows is in a backend's ledger.py.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
-from cupy_rnnt._core.interfaces import HostArray
-from cupy_rnnt._core.ledger import PICKED, TALLY, UNSCORED
+from cupy_rnnt._core.interfaces import Array, Counts, HostArray, Lattice, Ledger, Selection
+from cupy_rnnt._core.ledger import PICKED, UNSCORED
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import negligible
+from cupy_rnnt._losses.chunks import Model
 
-LOSS_DOUBT = 1e-6  # The share of the paths' total that may rest on bounds.
-PATH_DOUBT = 1e-3  # For a best path: the rows that rest on bounds must be far from tying with it.
+# An utterance is certified once its unscored rows hold no more occupancy than this.
+LOSS_TOLERANCE = 1e-6
+PATH_TOLERANCE = 1e-3  # For a best path, it is enough that they are far from tying with it.
 
 # The screen picks about ten label positions in each frame, and costs about as much as 50 classes.
 FEWEST_TOKENS, FEWEST_POSITIONS, FEWEST_FRAMES = 128, 24, 32
+
+_NONE = 0  # A mark that no row has.
 
 
 def can_pay(problem: Problem) -> bool:
@@ -33,24 +36,45 @@ def suits_loss(problem: Problem) -> bool:
     return not exacting and can_pay(problem)
 
 
-def settle(
-    problem: Problem, tally: HostArray, most_doubt: float, score: Callable[[HostArray, HostArray], HostArray]
-) -> HostArray:
-    """Call ``score`` until every utterance is certified, and return the last tally [B, tiles, 4].
+def score_everything(model: Model[Array, Lattice], ledger: Ledger[Array, Lattice]) -> None:
+    _score(model, ledger, ledger.take_live())
 
-    ``score`` takes the mark that chooses rows in each utterance and their number in each tile, and surveys again.
-    """
-    rounds = min(max(problem.tokens // 128, 4), 32)  # More classes make a sweep cheaper beside scoring everything.
-    live = tally[..., TALLY.unscored].sum(axis=1)
-    for rounds_left in range(rounds, -2, -1):  # The round at 0 scores all the rest.
-        sums = tally.sum(axis=1).T
-        open_ = ~(sums[TALLY.doubt] <= most_doubt)
-        if not open_.any():
-            return tally
-        picked, scored = sums[TALLY.picked], live - sums[TALLY.unscored]
-        few = np.isfinite(sums[TALLY.doubt]) & (picked > 0) & (3 * (scored + picked) <= live) & (rounds_left > 0)
-        counts = np.where(few[:, None], tally[..., TALLY.picked], tally[..., TALLY.unscored])
-        tally = score(np.where(few, PICKED, UNSCORED) * open_, counts * open_[:, None])
-    raise RuntimeError(
-        "cupy_rnnt scored every cell, but some count as unscored. Run python -m cupy_rnnt on this device."
-    )
+
+def score_until_certified(
+    model: Model[Array, Lattice], ledger: Ledger[Array, Lattice], tolerance: float, best: bool = False
+) -> Counts:
+    """Screen the rows, and score them in rounds. Return the counts of the last sweep, whose results stand."""
+    pick_above = _pick_above(model.problem, tolerance)
+    ledger.screen(model.joiner, model.layer)
+    counts = ledger.sweep(best, pick_above)
+    live = counts.unscored
+    rounds_left = min(max(model.problem.tokens // 128, 4), 32)  # With more classes, a sweep is cheap beside scoring.
+    while not (certified := counts.unscored_occupancy <= tolerance).all():
+        if rounds_left < 0:
+            raise RuntimeError(
+                "cupy_rnnt scored every cell, but some count as unscored. Run python -m cupy_rnnt on this device."
+            )
+        go_on_picking = _picking_pays(counts, live) & (rounds_left > 0)
+        marks = np.where(certified, _NONE, np.where(go_on_picking, PICKED, UNSCORED))
+        _score(model, ledger, ledger.take(marks))
+        counts = ledger.sweep(best, pick_above)
+        rounds_left -= 1
+    return counts
+
+
+def _pick_above(problem: Problem, tolerance: float) -> float:
+    """The rows just below it line both sides of the paths, and must sum to well within the tolerance."""
+    return min(tolerance, LOSS_TOLERANCE) * min(1e-4, 0.1 / (problem.max_frames + problem.width))
+
+
+def _picking_pays(counts: Counts, live: HostArray) -> HostArray:
+    """For each utterance, whether to score only the picked rows, rather than all the rest."""
+    trusted = np.isfinite(counts.unscored_occupancy)
+    scored_after = live - counts.unscored + counts.picked
+    pays: HostArray = trusted & (counts.picked > 0) & (3 * scored_after <= live)
+    return pays
+
+
+def _score(model: Model[Array, Lattice], ledger: Ledger[Array, Lattice], selection: Selection[Array]) -> None:
+    for chunk in model.chunks(selection):
+        model.backend.score(ledger.lattice, chunk.logits, chunk.selection.rows)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from cupy_rnnt._core.interfaces import Array, Backend, Lattice
 from cupy_rnnt._core.options import LOSS_OPTIONS, Options
 from cupy_rnnt._core.problem import TRANSCRIPTS, Problem, check_shapes, describe
 from cupy_rnnt._core.records import GradientProblem, negligible, record_size
-from cupy_rnnt._core.specs import Spec, Specs
-from cupy_rnnt._losses.operation import Buffers, Operation
+from cupy_rnnt._core.specs import Spec, Specs, bytes_of
+from cupy_rnnt._losses.operation import Buffers, Needs, Operation
 
 
 def _check(specs: Specs, options: Options) -> None:
@@ -46,6 +47,15 @@ def _path_results(problem: Problem) -> Specs:
 def _alignment_results(problem: Problem) -> Specs:
     results = _path_results(problem)
     return {**results, "durations": results["frames"]}
+
+
+def needs(results: Callable[[Problem], Specs], always_weighs: bool = False) -> Needs:
+    """The lattice, and these results."""
+
+    def needed_bytes(backend: Backend[Array, Lattice], problem: Problem) -> int:
+        return backend.lattice_bytes(problem, always_weighs or problem.options.save) + bytes_of(results(problem))
+
+    return needed_bytes
 
 
 def _sum_paths(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
@@ -104,6 +114,7 @@ OCCUPANCY = Operation(
     describe=_describe,
     results=_occupancy_results,
     run=_sum_paths,
+    needed_bytes=needs(_occupancy_results, always_weighs=True),
     returns_lattice=True,
 )
 ALIGN = replace(
@@ -112,10 +123,13 @@ ALIGN = replace(
     outputs=("frames", "scores", "durations"),
     results=_alignment_results,
     run=_best_paths,
+    needed_bytes=needs(_alignment_results),
     returns_lattice=False,
 )
 # Only programs that users have saved call this one.
-ALIGN_WITHOUT_DURATIONS = replace(ALIGN, name="align", outputs=("frames", "scores"), results=_path_results)
+ALIGN_WITHOUT_DURATIONS = replace(
+    ALIGN, name="align", outputs=("frames", "scores"), results=_path_results, waits="always"
+)
 LOSS = replace(
     ALIGN,
     name="loss",
@@ -123,7 +137,14 @@ LOSS = replace(
     outputs=("loss", "records", "factor"),
     results=_loss_results,
     run=_sum_paths,
+    needed_bytes=needs(_loss_results),
     backward=GRADIENT,
 )
 # The loss, and from the same sweep each emission's weight: the probability that a path uses it.
-POSTERIORS = replace(LOSS, name="posteriors", outputs=(*LOSS.outputs, "weights"), results=_posterior_results)
+POSTERIORS = replace(
+    LOSS,
+    name="posteriors",
+    outputs=(*LOSS.outputs, "weights"),
+    results=_posterior_results,
+    needed_bytes=needs(_posterior_results, always_weighs=True),
+)

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from cupy_rnnt._core.graph import LABEL
-from cupy_rnnt._core.interfaces import Device, Joiner
+from cupy_rnnt._core.interfaces import Device
+from cupy_rnnt._core.joiner import Joiner
 from cupy_rnnt._core.records import SAFE_SUM
 from cupy_rnnt._core.specs import sum_type
 from cupy_rnnt._numpy import joiner, pool
@@ -90,7 +91,7 @@ def gradients(device: Device[Floats], lattice: Lattice, sides: Joiner[Floats], d
         d_predictor *= softmax.predictor_exp
         for cells, probabilities, _ in softmax.direct():
             terms = probabilities * occupancy.reshape(-1)[cells, None]
-            joiner.unjoin(Joiner(softmax.encoder, softmax.predictor), cells, terms, d_encoder, d_predictor, threads=1)
+            joiner.add_to_sides(Joiner(softmax.encoder, softmax.predictor), cells, terms, d_encoder, d_predictor)
         if has_label:  # A matmul scatters repeated labels in a fixed order.
             one_hot = (labels[..., None] == np.arange(d_encoder.shape[2])).astype(np.float64)
             d_encoder += device.batched_matmul(grad[LABEL], one_hot)

@@ -7,15 +7,20 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from cupy_rnnt._core.interfaces import Device, Joiner, Layer
+from cupy_rnnt._core import limits, memory
+from cupy_rnnt._core.checks import Read
+from cupy_rnnt._core.graph import skewed
+from cupy_rnnt._core.interfaces import Chunk, Device, Selection
+from cupy_rnnt._core.joiner import Joiner, Layer
 from cupy_rnnt._core.problem import Problem
-from cupy_rnnt._core.records import OCCUPANCY, SUM_SCALE, UTTERANCE, GradientProblem, tie_tolerance
+from cupy_rnnt._core.records import OCCUPANCY, SUM_SCALE, UTTERANCE, GradientProblem, record_size, tie_tolerance
+from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div
 from cupy_rnnt._numpy import additive, pool, records
 from cupy_rnnt._numpy import joiner as hidden_layer
 from cupy_rnnt._numpy.arcs import Trellis
 from cupy_rnnt._numpy.gradient import gradient
 from cupy_rnnt._numpy.lattice import Lattice
-from cupy_rnnt._numpy.ledger import NumpyLedger
+from cupy_rnnt._numpy.ledger import NumpyLedger, SavedNumpyLedger
 from cupy_rnnt._numpy.rows import Floats, Rows
 from cupy_rnnt._numpy.score import score
 from cupy_rnnt._numpy.sweep import backtrace, sweep
@@ -29,7 +34,7 @@ class NumpyBackend:
 
     chunk_bytes = 16 << 20
     summing_rows = 1
-    queues = False
+    reads_hidden = checks_first = writes_strided = True
 
     def __init__(self, device: Device[Floats], threads: int) -> None:
         self.device, self.threads = device, threads
@@ -37,10 +42,37 @@ class NumpyBackend:
     def scope(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")
 
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Floats:
+        """Only what is not 0 will be written, and zeros cost nothing until they are touched."""
+        return self.device.zeros(shape, dtype)
+
+    def lattice_bytes(self, problem: Problem, with_weights: bool) -> int:
+        """Long utterances are swept one at a time, with a table for each arc, for alpha and perhaps for beta."""
+        graph, real, save = problem.graph, FLOAT_SIZES[problem.real], problem.options.save
+        per_cell = _score_bytes(problem)
+        if save and not graph.ctc:
+            per_cell += 0 if problem.options.from_log_probs else 2 * real  # The norms.
+            per_cell += real * record_size(problem) if problem.packed or problem.banded else 0  # Written by cell first.
+        layout = skewed(graph, problem.max_frames, problem.width)
+        tables = len(graph.arcs) + 1 + with_weights
+        return limits.cells(problem) * per_cell + 8 * tables * layout.levels * layout.positions
+
+    def check_size(self, problem: Problem, needed: Callable[[Problem], int], read: Read) -> None:
+        """The host hands out pages that it may not have, so it is asked first."""
+        frames = min(int(read("logit_lengths").max(initial=0)), problem.max_frames)
+        labels = min(int(read("target_lengths").max(initial=0)), problem.max_labels)
+        span = min(problem.span, labels + 1)
+        rows = problem.rows if problem.packed else problem.batch * frames * span
+        used = problem._replace(max_frames=frames, max_labels=labels, span=span, rows=rows)
+        # Of the padding beyond the longest utterance, only the scores are filled.
+        size = needed(used) + _score_bytes(problem) * (limits.cells(problem) - limits.cells(used))
+        if size > (free := memory.available()):
+            raise limits.TooLarge(size, free)
+
     def lattice(self, problem: Problem, transcripts: Mapping[str, Floats]) -> Lattice:
         return Lattice(problem, transcripts)
 
-    def has_doubts(self) -> bool:
+    def met_odd_values(self) -> bool:
         return False  # The checks have run already.
 
     def score(self, lattice: Lattice, logits: Floats, rows: Floats | None = None) -> None:
@@ -140,26 +172,38 @@ class NumpyBackend:
         weight = self.device.contiguous(self.device.cast(weight, dtype))
         return Layer(weight, None if bias is None else self.device.contiguous(self.device.cast(bias, dtype)))
 
-    def ledger(self, problem: Problem, memory: Floats) -> NumpyLedger:
-        return NumpyLedger(problem, memory, self.threads, self.sum_paths)
+    def ledger(
+        self, problem: Problem, memory: Floats, transcripts: Mapping[str, Floats], loss: Floats | None
+    ) -> NumpyLedger:
+        return NumpyLedger(Lattice(problem, transcripts), memory, loss, self.threads, self.sum_paths)
 
-    def join(self, joiner: Joiner[Floats], cells: Floats, hidden: Floats) -> None:
-        hidden_layer.join(joiner, cells, hidden, self.threads)
+    def saved_ledger(
+        self, problem: Problem, memory: Floats, counts: Floats, layer: Layer[Floats], upstream: Floats | None
+    ) -> SavedNumpyLedger:
+        return SavedNumpyLedger(problem, memory, upstream, self.threads)
+
+    def join(self, joiner: Joiner[Floats], selection: Selection[Floats], hidden: Floats) -> None:
+        hidden_layer.join(joiner, selection.cells, hidden, self.threads)
 
     def unjoin(
         self,
         joiner: Joiner[Floats],
-        cells: Floats,
+        chunk: Chunk[Floats],
         d_hidden: Floats,
         d_encoder: Floats | None,
         d_predictor: Floats | None,
     ) -> None:
-        hidden_layer.unjoin(joiner, cells, d_hidden, d_encoder, d_predictor, self.threads)
+        hidden_layer.unjoin(joiner, chunk.selection.cells, chunk.hidden, d_hidden, d_encoder, d_predictor, self.threads)
+
+
+def _score_bytes(problem: Problem) -> int:
+    """For each cell. CTC has one score for each frame and label."""
+    return 8 * (1 if problem.graph.ctc else problem.graph.emissions)
 
 
 def _groups(problem: Problem, fewest: int = 1) -> Iterator[slice]:
-    count = -(-problem.batch * (problem.max_frames + 1) * problem.width // _GROUP_NODES)
-    step = max(1, -(-problem.batch // max(count, fewest)))
+    count = ceil_div(problem.batch * (problem.max_frames + 1) * problem.width, _GROUP_NODES)
+    step = max(1, ceil_div(problem.batch, max(count, fewest)))
     return (slice(start, min(start + step, problem.batch)) for start in range(0, problem.batch, step))
 
 

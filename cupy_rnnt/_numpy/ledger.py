@@ -1,4 +1,4 @@
-"""The fused joiner's ledger, on the CPU. An utterance is one tile, and the weights are stored emission by emission."""
+"""The fused joiner's ledger, on the CPU. The weights are stored emission by emission."""
 
 from __future__ import annotations
 
@@ -8,19 +8,9 @@ import numpy as np
 
 from cupy_rnnt._core import records
 from cupy_rnnt._core.graph import LABEL
-from cupy_rnnt._core.interfaces import Joiner, Layer
-from cupy_rnnt._core.ledger import (
-    LARGEST_LOSS,
-    MATTERS,
-    PICK_ABOVE,
-    PICKED,
-    TALLY,
-    UNSCORED,
-    UNSURE,
-    sections_of,
-    threshold_of,
-    tiles_of,
-)
+from cupy_rnnt._core.interfaces import Chunk, Counts, Selection
+from cupy_rnnt._core.joiner import Joiner, Layer
+from cupy_rnnt._core.ledger import LARGEST_LOSS, MATTERS, PICKED, UNSCORED, UNSURE, sections_of, threshold_of
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.gradient import gradient
@@ -28,93 +18,113 @@ from cupy_rnnt._numpy.lattice import Lattice, cells_of, columns_of
 from cupy_rnnt._numpy.records import fill_pairs
 from cupy_rnnt._numpy.rows import Floats, Indices, Rows
 from cupy_rnnt._numpy.score import log_softmax, normalisers
-from cupy_rnnt._numpy.screen import is_sure, screen
+from cupy_rnnt._numpy.screen import screen
 
-Sum = Callable[[Lattice, Mapping[str, Floats], bool, int], Floats]
+SumPaths = Callable[[Lattice, Mapping[str, Floats], bool, int], Floats]
 
 
-class NumpyLedger:
-    """Implements ``Ledger``."""
+class _Sections:
+    """The buffer as arrays."""
 
-    def __init__(self, problem: Problem, memory: Floats, threads: int, sum_paths: Sum) -> None:
-        self.problem, self.threads, self.sum_paths = problem, threads, sum_paths
-        self.parts = 1
-        parts = {name: memory[span] for name, span in sections_of(problem)[0].items()}
-        batch, rows = problem.batch, problem.max_frames * problem.span
-        self.choices = parts["choices"].view(np.int64).reshape(batch, 2 * tiles_of(problem))[:, :1]
+    def __init__(self, problem: Problem, memory: Floats, threads: int) -> None:
+        self.problem, self.threads = problem, threads
+        parts = {name: memory[span] for name, span in sections_of(problem).spans.items()}
         self.weights = parts["weights"].view(problem.real).reshape(problem.graph.emissions, problem.rows)
         self.factor = parts["factor"].view(problem.real)
-        self.labels = parts["labels"].view(np.int32).reshape(batch, problem.width)
+        self.labels = parts["labels"].view(np.int32).reshape(problem.batch, problem.width)
         self.starts: Floats | None = parts["band_starts"].view(np.int32) if problem.banded else None
-        self.marks = parts["marks"].reshape(batch, rows)
+        self.marks = parts["marks"].reshape(problem.batch, problem.max_frames * problem.span)
 
-    def lattice(self, transcripts: Mapping[str, Floats]) -> Lattice:
-        lattice = Lattice(self.problem, transcripts)
-        self.labels[...] = lattice.columns[LABEL]
+    def select(self, chosen: Floats) -> Selection[Floats]:
+        """The rows where ``chosen``, shaped like the marks, is not 0."""
+        rows, (batch, each) = np.flatnonzero(chosen), chosen.shape
+        ends = np.searchsorted(rows, each * np.arange(1, batch + 1))
+        return Selection(rows, cells_of(self.problem, self.starts, rows), ends)
+
+
+class NumpyLedger(_Sections):
+    """Implements ``Ledger``."""
+
+    def __init__(
+        self, lattice: Lattice, memory: Floats, loss: Floats | None, threads: int, sum_paths: SumPaths
+    ) -> None:
+        super().__init__(lattice.problem, memory, threads)
+        self.lattice, self.loss, self.sum_paths = lattice, loss, sum_paths
+        self.parts = 1  # Of a sweep: more take more calls, and less memory.
         if self.starts is not None and lattice.starts is not None:
             self.starts[...] = lattice.starts.reshape(-1)
-        return lattice
 
-    def _mark_live(self, lattice: Lattice, marks: Indices) -> None:
-        positions = None if lattice.starts is None else lattice.starts[..., None] + np.arange(self.problem.span)
-        np.multiply(lattice.live(positions).reshape(self.marks.shape), marks.astype(np.uint8)[:, None], out=self.marks)
+    def _live(self) -> Floats:
+        starts = self.lattice.starts
+        positions = None if starts is None else starts[..., None] + np.arange(self.problem.span)
+        return self.lattice.live(positions).reshape(self.marks.shape)
 
-    def census(self, lattice: Lattice) -> Floats:
-        self._mark_live(lattice, np.full(self.problem.batch, UNSCORED | UNSURE))
-        return self._tally(np.zeros(self.problem.batch))
-
-    def screen(self, lattice: Lattice, joiner: Joiner[Floats], layer: Layer[Floats]) -> None:
+    def screen(self, joiner: Joiner[Floats], layer: Layer[Floats]) -> None:
         self.parts = 3  # Beside a joiner worth screening, a sweep's calls are cheap.
-        sure = is_sure(lattice, joiner, layer)
-        screen(lattice, joiner, layer, np.flatnonzero(sure), self.threads)
-        self._mark_live(
-            lattice, np.where(sure, 0 if self.problem.options.from_log_probs else UNSCORED, UNSCORED | UNSURE)
-        )
+        sure = screen(self.lattice, joiner, layer, self.threads)
+        bounded = 0 if self.problem.options.from_log_probs else UNSCORED  # Raw scores need no softmax, so are exact.
+        np.multiply(self._live(), np.where(sure, bounded, UNSCORED | UNSURE).astype(np.uint8)[:, None], out=self.marks)
 
-    def survey(self, lattice: Lattice, loss: Floats | None) -> Floats:
+    def take_live(self) -> Selection[Floats]:
+        return self.select(self._live())
+
+    def sweep(self, best: bool, pick_above: float) -> Counts:
         problem, marks = self.problem, self.marks
-        results = {"weights": self.weights.T} | ({} if loss is None else {"loss": loss, "factor": self.factor})
-        log_z = self.sum_paths(lattice, results, loss is None, self.parts)
+        results = {"weights": self.weights.T}
+        if self.loss is not None:
+            results |= {"loss": self.loss, "factor": self.factor}
+        log_z = self.sum_paths(self.lattice, results, best, self.parts)
+
         occupancy = self.weights[: problem.graph.token_emissions].sum(axis=0).reshape(marks.shape)
         if problem.options.fastemit_lambda:
             occupancy += problem.options.fastemit_lambda * self.weights[LABEL].reshape(marks.shape)
-        marks[lattice.bad] = 0
+        marks[self.lattice.bad] = 0  # Scoring more would not mend a NaN.
         marks &= UNSCORED | UNSURE
         marks |= ~(occupancy <= threshold_of(problem)) * np.uint8(MATTERS)
         occupancy *= marks & UNSCORED
-        marks |= (occupancy > PICK_ABOVE) * np.uint8(PICKED)
-        return self._tally(np.where(np.abs(log_z) < LARGEST_LOSS, occupancy.sum(axis=1), np.inf))
+        marks |= (occupancy > pick_above) * np.uint8(PICKED)
 
-    def _tally(self, doubts: Floats) -> Floats:
-        tally, marks = np.empty((len(doubts), len(TALLY))), self.marks
-        for column, mark in (TALLY.unscored, UNSCORED), (TALLY.picked, PICKED), (TALLY.matters, MATTERS):
-            tally[:, column] = [np.count_nonzero(row) for row in marks & mark]
-        doubts[(marks & UNSURE).any(axis=1)] = np.inf
-        tally[:, TALLY.doubt] = np.where(tally[:, TALLY.unscored], doubts, 0)
-        return tally[:, None]
+        unscored = self._count(UNSCORED)
+        trusted = (np.abs(log_z) < LARGEST_LOSS) & (self._count(UNSURE) == 0)
+        held = np.where(unscored == 0, 0, np.where(trusted, occupancy.sum(axis=1), np.inf))
+        return Counts(unscored, picked=self._count(PICKED), matters=self._count(MATTERS), unscored_occupancy=held)
 
-    def choose(self, marks: Indices, counts: Floats) -> int:
-        self.choices[...] = marks[:, None]
-        return int(counts.sum())
+    def _count(self, mark: int) -> Indices:
+        return np.array([np.count_nonzero(row) for row in self.marks & mark], np.intp)
 
-    def chosen(self, count: int, joiner: Joiner[Floats]) -> tuple[Indices, Indices]:
-        choices = self.choices.astype(np.uint8)
-        if joiner.upstream is not None:
-            choices *= (joiner.upstream != 0).reshape(-1, 1)
-        rows = np.flatnonzero(self.marks & choices)
-        if (choices & (UNSCORED | PICKED)).any():
-            self.marks.put(rows, 0)
-        return rows, cells_of(self.problem, self.starts, rows)
+    def take(self, marks: Indices) -> Selection[Floats]:
+        selection = self.select(self.marks & marks.astype(np.uint8)[:, None])
+        self.marks.put(selection.rows, 0)
+        return selection
 
-    def differentiate(self, logits: Floats, rows: Indices, upstream: Floats | None) -> Floats:
-        problem, matrix, options = self.problem, Rows(logits), self.problem.options
-        utterances, positions = np.divmod(cells_of(problem, self.starts, rows), problem.max_frames * problem.width)
+    def save(self) -> None:
+        self.labels[...] = self.lattice.columns[LABEL]
+
+    def occupied(self) -> tuple[Indices, Floats]:
+        selection = self.select(self.marks & MATTERS)
+        frames, u = np.divmod(selection.cells, self.problem.width)
+        cells = np.stack([*np.divmod(frames, self.problem.max_frames), u], axis=1).astype(np.int64, copy=False)
+        return cells, self.weights[: self.problem.graph.token_emissions, selection.rows].sum(axis=0)
+
+
+class SavedNumpyLedger(_Sections):
+    """Implements ``SavedLedger``."""
+
+    def __init__(self, problem: Problem, memory: Floats, upstream: Floats | None, threads: int) -> None:
+        super().__init__(problem, memory, threads)
+        self.scales = self.factor if upstream is None else self.factor * upstream
+        wanted = 1 if upstream is None else (upstream != 0).reshape(-1, 1)
+        self.mattering = self.select(self.marks & (np.uint8(MATTERS) * wanted))
+
+    def differentiate(self, chunk: Chunk[Floats]) -> Floats:
+        problem, matrix, rows = self.problem, Rows(chunk.logits), chunk.selection.rows
+        utterances, positions = np.divmod(chunk.selection.cells, problem.max_frames * problem.width)
         columns = columns_of(problem, self.labels[utterances, positions % problem.width].astype(np.intp))
         weights = self.weights.take(rows, axis=1)
-        weights[LABEL] *= 1 + options.fastemit_lambda
+        weights[LABEL] *= 1 + problem.options.fastemit_lambda
         fields = np.zeros((records.record_size(problem), len(rows)), problem.real)
         fields[records.UTTERANCE], scores, everything = utterances, None, np.arange(len(rows))
-        if not options.from_log_probs:
+        if not problem.options.from_log_probs:
             peaks, sums = fields[records.PEAK], np.empty(len(rows), problem.real)
 
             def normalise(span: slice) -> None:
@@ -124,6 +134,8 @@ class NumpyLedger:
             fields[records.INVERSE_SUM] = 1 / sums
             scores = log_softmax(matrix.pick(everything, columns), problem.graph.duration_count, peaks, sums)
         fill_pairs(fields, weights, columns, scores, problem.graph.duration_count)
-        scaling = records.chunk_gradient(problem, logits.shape)
-        gradient(scaling, matrix, fields, self.factor * (1 if upstream is None else upstream), matrix, self.threads)
+        gradient(records.chunk_gradient(problem, chunk.logits.shape), matrix, fields, self.scales, matrix, self.threads)
         return np.ones((len(rows), 1), problem.real)
+
+    def rescale(self, totals: Mapping[str, Floats]) -> None:
+        """The matmuls are never in a half type here, so nothing is held back."""

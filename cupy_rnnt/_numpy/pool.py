@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
+
+from cupy_rnnt._core.specs import ceil_div, round_up
 
 Item = TypeVar("Item")
 
@@ -16,6 +18,7 @@ BLOCK_ELEMENTS = 1 << 16  # A block and its copy fit a core's second-level cache
 _BLOCKS_PER_THREAD = 2  # With less work than this, waking a thread costs more than it saves.
 _MOST_THREADS = 8  # More only queue for the GIL and for memory.
 _MOST_INDICES = 1 << 16  # Bounds the index arrays that a task builds.
+_LONG_ROW = 256
 
 _executor = ThreadPoolExecutor(_MOST_THREADS - 1, "cupy_rnnt")
 
@@ -45,16 +48,26 @@ def blocks(rows: int, columns: int) -> list[slice]:
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
+@contextlib.contextmanager
+def unbuffered(columns: int) -> Iterator[None]:
+    """NumPy copies a broadcast operand into buffers that span several rows, which only pays for short rows."""
+    before = np.setbufsize(min(round_up(columns, 16), np.getbufsize()) if columns >= _LONG_ROW else np.getbufsize())
+    try:
+        yield
+    finally:
+        np.setbufsize(before)
+
+
 def for_each_span(rows: int, columns: int, threads: int, task: Callable[[slice], None], picks: int = 2) -> None:
     """Call ``task`` on slices that together cover the rows, of each of which it picks out some elements.
 
     Each slice is a whole number of blocks, so that results do not depend on the number of threads.
     """
     step = block_rows(columns)
-    count = -(-rows // step)
+    count = ceil_div(rows, step)
     threads = max(1, min(threads, _MOST_THREADS, count // _BLOCKS_PER_THREAD))
     spans = threads * (1 if count < 32 * threads else 4)  # Spare spans even out a thread that is held up.
-    step *= max(1, min(-(-count // spans), _MOST_INDICES // picks // step))
+    step *= max(1, min(ceil_div(count, spans), _MOST_INDICES // picks // step))
     for_each([slice(start, min(start + step, rows)) for start in range(0, rows, step)], threads, task)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from cupy_rnnt._core.specs import ceil_div
 from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Indices, Rows
@@ -48,7 +49,7 @@ def _columns(lattice: Lattice, cells: slice | Indices) -> Indices:
     (_, frames, width), table = lattice.shape, lattice.columns
     if isinstance(cells, slice):  # Whole frames are copied faster than single cells are looked up.
         first, skipped = divmod(cells.start, width)
-        whole: Indices = table.take(np.arange(first, -(-cells.stop // width)) // frames, axis=1)
+        whole: Indices = table.take(np.arange(first, ceil_div(cells.stop, width)) // frames, axis=1)
         return whole.reshape(len(table), -1)[:, skipped : skipped + cells.stop - cells.start]
     frame = cells // width
     columns: Indices = table.reshape(len(table), -1).take(cells + (frame // frames - frame) * width, axis=1)

@@ -1,4 +1,4 @@
-"""The screen: for every live cell, a softmax over just the classes that its arcs use."""
+"""The screen: for every live cell, upper bounds from a softmax over just the classes that its arcs use."""
 
 from __future__ import annotations
 
@@ -9,78 +9,96 @@ from numpy.typing import NDArray
 
 from cupy_rnnt._core.activations import ACTIVATIONS
 from cupy_rnnt._core.graph import BLANK, LABEL
-from cupy_rnnt._core.interfaces import Joiner, Layer
+from cupy_rnnt._core.joiner import ROUNDING, Joiner, Layer, sum_rounding
 from cupy_rnnt._numpy import pool
-from cupy_rnnt._numpy.joiner import drop
+from cupy_rnnt._numpy.dropout import keys_of
 from cupy_rnnt._numpy.lattice import Lattice
+from cupy_rnnt._numpy.products import Patch, products
 from cupy_rnnt._numpy.rows import Floats, Indices
-from cupy_rnnt._numpy.score import log_softmax, shifted_sums
+from cupy_rnnt._numpy.score import shifted_sums
 
-_TASK_CELLS = 1 << 12
+_TASK_CELLS = 1 << 13
 
 
-class _Patch(NamedTuple):
+class _Area(NamedTuple):
     utterance: int
     frames: slice
     positions: slice
 
 
-def is_sure(lattice: Lattice, joiner: Joiner[Floats], layer: Layer[Floats]) -> NDArray[np.bool_]:
-    """For each utterance, whether every logit must be finite, or -inf through the bias. The screen reads too few."""
+def screen(lattice: Lattice, joiner: Joiner[Floats], layer: Layer[Floats], threads: int) -> NDArray[np.bool_]:
+    """Return which utterances it has given bounds: those whose every logit must be finite, or -inf through the bias."""
+    problem, scores, size = lattice.problem, lattice.scores, layer.weight.shape[1]
+    weight_norms = np.sqrt(np.einsum("vh,vh->v", layer.weight, layer.weight))
+    hidden_norms = _hidden_norms(lattice, joiner)
+    largest = hidden_norms * weight_norms.max(initial=0) + (0 if layer.bias is None else layer.bias.max(initial=0))
+    sure: NDArray[np.bool_] = largest < np.finfo(layer.weight.dtype).max / 4
+
+    def task(area: _Area) -> None:
+        b, frames, positions = area
+        t, u = np.arange(frames.start, frames.stop), np.arange(positions.start, positions.stop)
+        columns = lattice.columns[:, b, positions]
+        patch = Patch(
+            encoder=joiner.encoder[b, frames],
+            predictor=joiner.predictor[b, positions],
+            weights=layer.weight[columns.T],
+            units=np.arange(size),
+            keys=keys_of(joiner, b, t, u[:, None]) if joiner.drops else None,
+        )
+        logits = np.ascontiguousarray(products(joiner, patch, exact=problem.options.from_log_probs).T)
+        if layer.bias is not None:
+            logits += layer.bias[columns][:, None]
+        logits[LABEL][:, columns[LABEL] < 0] = -np.inf
+        if not problem.options.from_log_probs:
+            errors = sum_rounding(size, problem.real) * hidden_norms[b] * weight_norms[columns][:, None]
+            logits = _bounds(logits, errors, columns[LABEL] == columns[BLANK], problem.graph.token_emissions)
+        if lattice.starts is not None:
+            offsets = u - lattice.starts[b, frames, None]
+            logits[:, (offsets < 0) | (offsets >= problem.span)] = -np.inf
+        scores[:, b, frames, positions] = logits
+
+    pool.for_each([area for b in np.flatnonzero(sure).tolist() for area in _areas(lattice, b, size)], threads, task)
+    return sure
+
+
+def _hidden_norms(lattice: Lattice, joiner: Joiner[Floats]) -> Floats:
+    """For each utterance, a length that no hidden vector exceeds. It is not finite if an input is not."""
 
     def longest(rows: Floats, counts: Indices) -> Floats:
         live = np.arange(rows.shape[1]) < counts[:, None]
         return np.sqrt(np.einsum("bih,bih->bi", rows, rows).max(axis=1, initial=0, where=live))  # type: ignore[no-any-return]
 
-    sums = longest(joiner.encoder, lattice.frame_counts) + longest(joiner.predictor, lattice.label_counts + 1)
-    hidden = 2 * (sums + layer.weight.shape[1] ** 0.5) / (1 - joiner.dropout)
-    largest = hidden * longest(layer.weight[None], np.array([len(layer.weight)]))
-    if layer.bias is not None:
-        largest += layer.bias.max(initial=0)
-    sure: NDArray[np.bool_] = largest < np.finfo(layer.weight.dtype).max / 4
-    return sure
+    norms: Floats = 2 * (
+        longest(joiner.encoder, lattice.frame_counts) + longest(joiner.predictor, lattice.label_counts + 1)
+    )
+    if ACTIVATIONS[joiner.activation].logistic:
+        norms[np.isfinite(norms)] = 2 * joiner.encoder.shape[2] ** 0.5
+    norms *= joiner.keep_scale
+    return norms
 
 
-def screen(lattice: Lattice, joiner: Joiner[Floats], layer: Layer[Floats], utterances: Indices, threads: int) -> None:
-    problem, scores, size = lattice.problem, lattice.scores, layer.weight.shape[1]
-    tokens, activate = problem.graph.token_emissions, ACTIVATIONS[joiner.activation].apply
+def _bounds(logits: Floats, errors: Floats, label_is_blank: NDArray[np.bool_], tokens: int) -> Floats:
+    """Each emission's log-softmax, with its own logit as high as a matmul may make it, and the others' as low.
 
-    def task(patch: _Patch) -> None:
-        b, frames, positions = patch
-        encoder, predictor = joiner.encoder[b, frames], joiner.predictor[b, positions]
-        t, u = np.arange(frames.start, frames.stop), np.arange(positions.start, positions.stop)
-        columns = lattice.columns[:, b, positions]
-        weights = np.ascontiguousarray(layer.weight[columns.T].swapaxes(1, 2))
-        logits = np.empty((len(u), len(t), len(columns)), lattice.real)
-        blocks = pool.blocks(len(u), encoder.size)
-        buffer = np.empty((blocks[0].stop, *encoder.shape), lattice.real)
-        for block in blocks:
-            hidden = np.add(encoder, predictor[block, None], out=buffer[: block.stop - block.start])
-            activate(hidden)
-            if joiner.dropout:
-                cells = ((b * problem.max_frames + t) * problem.width + u[block, None]).reshape(-1)
-                drop(joiner, cells, hidden.reshape(len(cells), size))
-            np.matmul(hidden, weights[block], out=logits[block])
-
-        picks = np.ascontiguousarray(logits.T)
-        if layer.bias is not None:
-            picks += layer.bias[columns][:, None]
-        picks[LABEL][:, columns[LABEL] < 0] = -np.inf
-        if not problem.options.from_log_probs:
-            distinct = picks[:tokens].copy()  # A label that is the blank counts once.
-            distinct[LABEL][:, columns[LABEL] == columns[BLANK]] = -np.inf
-            picks = log_softmax(picks, len(picks) - tokens, *shifted_sums(distinct))
-        if lattice.starts is not None:
-            offsets = u - lattice.starts[b, frames, None]
-            picks[:, (offsets < 0) | (offsets >= problem.span)] = -np.inf
-        scores[:, b, frames, positions] = picks
-
-    pool.for_each([patch for b in utterances.tolist() for patch in _patches(lattice, b, size)], threads, task)
+    ``logits`` is [emissions, frames, positions], and ``errors`` is how far the sums before the bias may be off.
+    """
+    slack = np.minimum(np.abs(logits), np.finfo(logits.dtype).max)  # -inf stays as it is.
+    slack *= 4 * ROUNDING[logits.dtype.name]
+    slack += errors
+    lowest = logits - slack
+    bounds: Floats = (logits + slack).astype(np.float64)
+    lowest[LABEL][:, label_is_blank] = -np.inf  # It counts once.
+    for softmax in (slice(tokens), slice(tokens, None))[: 1 + (len(logits) > tokens)]:
+        peaks, sums = shifted_sums(lowest[softmax])
+        bounds[softmax] -= peaks
+        bounds[softmax] -= np.log(sums, dtype=np.float64)
+    bounds.clip(-np.inf, 0, out=bounds)
+    return bounds
 
 
-def _patches(lattice: Lattice, b: int, size: int) -> list[_Patch]:
-    """Rectangles that cover an utterance's live cells. One position of a patch fits the cache."""
-    frame_count, patches = int(lattice.frame_counts[b]), []
+def _areas(lattice: Lattice, b: int, size: int) -> list[_Area]:
+    """Rectangles that cover an utterance's live cells. One position of a rectangle fits the cache."""
+    frame_count, areas = int(lattice.frame_counts[b]), []
     for part in (
         np.array_split(np.arange(frame_count), len(pool.blocks(frame_count, max(size, 64)))) if frame_count else ()
     ):
@@ -89,5 +107,5 @@ def _patches(lattice: Lattice, b: int, size: int) -> list[_Patch]:
             starts = lattice.starts[b, frames]
             low, high = int(starts.min()), min(high, int(starts.max()) + lattice.problem.span)
         step = _TASK_CELLS // len(part)
-        patches += [_Patch(b, frames, slice(u, min(u + step, high))) for u in range(low, high, step)]
-    return patches
+        areas += [_Area(b, frames, slice(u, min(u + step, high))) for u in range(low, high, step)]
+    return areas

@@ -126,11 +126,7 @@ def joint_rnnt_loss(
     given = tensors(
         targets, logit_lengths, target_lengths, band_starts, **_model(encoder_out, predictor_out, weight, bias)
     )
-    if seed is not None:
-        given["seed"] = torch.full((), parse_seed(seed), dtype=torch.int64, device="cpu")
-    elif options.dropout:
-        given["seed"] = torch.randint(2**62, (), device="cpu")
-    return _operators.joint_loss(given, _under_autocast(options, encoder_out))["loss"]
+    return fused_loss(given, options, seed)
 
 
 def additive_rnnt_loss(
@@ -282,6 +278,45 @@ def rnnt_occupancy(
     return _operators.occupancy(_detached(given), options)["occupancy"]
 
 
+def joint_rnnt_occupancy(
+    encoder_out: Tensor,
+    predictor_out: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    *,
+    blank: int,
+    activation: str,
+    min_occupancy: float | None = None,
+    from_log_probs: bool = False,
+    check: bool = True,
+    topology: Topology = "regular",
+    delay_penalty: float = 0.0,
+    band_starts: Integers | None = None,
+    band_width: int | None = None,
+    chunk_bytes: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """:func:`cupy_rnnt.joint_rnnt_occupancy` for tensors. The results carry no gradient."""
+    options = parse_options(
+        blank=blank,
+        activation=activation,
+        min_occupancy=min_occupancy,
+        from_log_probs=from_log_probs,
+        check=check,
+        topology=topology,
+        delay_penalty=delay_penalty,
+        band_width=band_width,
+        chunk_bytes=chunk_bytes,
+    )
+    given = tensors(
+        targets, logit_lengths, target_lengths, band_starts, **_model(encoder_out, predictor_out, weight, bias)
+    )
+    results = _operators.joint_occupancy(_detached(given), _under_autocast(options, encoder_out))
+    return results["cells"], results["occupancy"]
+
+
 def with_emissions(given: dict[str, Tensor], options: Options) -> tuple[dict[str, Tensor], Options]:
     """The inputs and options with which the ordinary loss reads the additive joiner, on a device that has float64."""
     given = {name: _devices.with_float64(tensor) for name, tensor in given.items()}
@@ -291,6 +326,14 @@ def with_emissions(given: dict[str, Tensor], options: Options) -> tuple[dict[str
     return emitted, emission_options(options, sum_type(*[_devices.NAMES[given[name].dtype] for name in SIDES]))
 
 
+def fused_loss(given: dict[str, Tensor], options: Options, seed: int | None) -> Tensor:
+    if seed is not None:
+        given["seed"] = torch.full((), parse_seed(seed), dtype=torch.int64, device="cpu")
+    elif options.dropout or options.copy_dropout:
+        given["seed"] = torch.randint(2**62, (), device="cpu")
+    return _operators.joint_loss(given, _under_autocast(options, given["encoder_out"]))["loss"]
+
+
 def _model(encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
     model = {"encoder_out": encoder_out, "predictor_out": predictor_out, "weight": weight}
     return model if bias is None else {**model, "bias": bias}
@@ -298,9 +341,9 @@ def _model(encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Ten
 
 def _under_autocast(options: Options, first: Tensor) -> Options:
     if _devices.has_kernels(first) and torch.is_autocast_enabled("cuda"):
-        return changed(
-            options, autocast="bfloat16" if torch.get_autocast_dtype("cuda") == torch.bfloat16 else "float16"
-        )
+        dtype = torch.get_autocast_dtype("cuda")  # Toolkits ask for float32 to force full precision.
+        half = dtype in (torch.float16, torch.bfloat16)
+        return changed(options, autocast=_devices.NAMES[dtype] if half else "float32")
     return options
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cupy_rnnt._core.options import LATER_OPTIONS, TYPES, Options, changed, plain_options
 from cupy_rnnt._core.specs import Spec
+from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._losses import additive, band, fused, stored
 from cupy_rnnt._losses.operation import OPTIONAL_INPUTS, Operation, execute
 from cupy_rnnt.torch import _devices, _private
@@ -20,7 +21,8 @@ Tensors = Mapping[str, Tensor | None]
 _LIBRARY = torch.library.Library("cupy_rnnt", "DEF")  # type: ignore[no-untyped-call]
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES = {int: "int", float: "float", bool: "bool", str: "str", Sequence[int]: "int[]", Sequence[bool]: "bool[]"}
-_SCHEMA_NAMES = {"duration_count": "durations"}
+# An exported program that holds a backward operator finds its arguments by these names.
+_SCHEMA_NAMES = {"duration_count": "durations", "ledger": "records", "row_counts": "factor"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Operator:
         backend = _devices.backend_for(first)
         with backend.scope():
             buffers = execute(self.operation, backend, given, options)
-        if backend.queues and not self.operation.on_host:
+        if isinstance(backend, CudaBackend) and not self.operation.on_host:
             return buffers.results
         results = {name: _devices.as_tensor(array, first.device) for name, array in buffers.results.items()}
         return {
@@ -88,7 +90,9 @@ class Operator:
     # The route through the dispatcher, where the arguments are one flat list.
 
     def _register(self, name: str, waits: bool) -> Any:
-        arguments = [f"Tensor{'?' * (input in OPTIONAL_INPUTS)} {input}" for input in self.inputs]
+        arguments = [
+            f"Tensor{'?' * (input in OPTIONAL_INPUTS)} {_SCHEMA_NAMES.get(input, input)}" for input in self.inputs
+        ]
         for option in self.options:
             default = f"={Options._field_defaults[option]!r}" if option in LATER_OPTIONS else ""
             arguments.append(f"{_SCHEMA_TYPES[TYPES[option]]} {_SCHEMA_NAMES.get(option, option)}{default}")
@@ -127,9 +131,11 @@ class Operator:
         problem, first = self.operation.describe(specs, options), given[self.inputs[0]]
         if self.operation.returns_lattice and problem.packed:
             problem = problem._replace(max_frames=torch.library.get_ctx().new_dynamic_size())
+        length: Any = torch.library.get_ctx().new_dynamic_size() if self.operation.returns_lists else None
         results = {}
         for name, (shape, dtype) in self.operation.results(problem).items():
             device = "cpu" if name in self.operation.on_host else first.device
+            shape = shape if length is None else (length, *shape[1:])
             results[name] = first.new_empty(shape, dtype=_devices.DTYPES[dtype], device=device)
         return self._flat(results)
 
@@ -233,5 +239,6 @@ align_without_durations = _operator_for(stored.ALIGN_WITHOUT_DURATIONS)
 occupancy = _operator_for(stored.OCCUPANCY)
 joint_loss = _operator_for(fused.LOSS)
 joint_align = _operator_for(fused.ALIGN)
+joint_occupancy = _operator_for(fused.OCCUPANCY)
 additive_emissions = _operator_for(additive.EMISSIONS)
 band_starts = _operator_for(band.BAND_STARTS)

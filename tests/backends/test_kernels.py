@@ -17,13 +17,14 @@ from cupy_rnnt import TDT, MultiBlank
 from cupy_rnnt._arrays import calls
 from cupy_rnnt._core import dlpack
 from cupy_rnnt._core.activations import ACTIVATIONS
-from cupy_rnnt._core.interfaces import Joiner
+from cupy_rnnt._core.interfaces import Chunk, Selection
+from cupy_rnnt._core.joiner import Joiner
 from cupy_rnnt._core.ledger import TILE
 from cupy_rnnt._core.options import parse_options
 from cupy_rnnt._core.specs import sum_type
 from cupy_rnnt._cuda import tuning
-from cupy_rnnt._cuda.backend import _BAND_FILL_BLOCKS
 from cupy_rnnt._cuda.kernels import BLOCK
+from cupy_rnnt._cuda.stages import _BAND_FILL_BLOCKS
 from support import emulator, screen
 from support.front_ends import all_backends, emulated_launch, on_emulator
 from support.joint_reference import assert_agree, random_joint, trained_joint, unfused
@@ -242,6 +243,7 @@ def assert_joiner_right(front_end, dtype, frames, width, size, activation="tanh"
     """Calls the backend itself, since only PyTorch's front end joins in a half type."""
     rng = np.random.default_rng(size)
     cells = np.flatnonzero(np.arange(2 * frames * width) % 7 != 3)
+    ends = np.searchsorted(cells, [frames * width, 2 * frames * width])
     shapes = (2, frames, size), (2, width, size), (len(cells), size), (len(cells), size)
     floats = [shifted(rng.uniform(-1, 1, shape).astype(np.float32).astype(dtype), shift) for shape in shapes]
     totals = [np.ones(shape, sum_type(dtype.name)) for shape in shapes[:2]]
@@ -250,8 +252,9 @@ def assert_joiner_right(front_end, dtype, frames, width, size, activation="tanh"
         backend = calls.backend_for(dlpack.gpu_of("encoder", encoder))
         adopt = functools.partial(backend.device.adopt, "array")
         joiner = Joiner(adopt(encoder), adopt(predictor), activation, dropout=0.25, seed=2**40 + 1)
-        backend.join(joiner, cells, adopt(hidden))
-        backend.unjoin(joiner, cells, adopt(d_hidden), *totals)
+        selection = Selection(cells, cells, ends, backend.device.empty((2, frames, width), "int32"))
+        backend.join(joiner, selection, adopt(hidden))
+        backend.unjoin(joiner, Chunk(selection, adopt(hidden).copy(), None), adopt(d_hidden), *totals)
         return hidden, *totals
 
     true = run(cells, *(array.astype(np.float64) for array in (*floats, *totals)))
@@ -265,14 +268,16 @@ def assert_joiner_right(front_end, dtype, frames, width, size, activation="tanh"
 @each_dtype
 def test_the_joiner_at_every_vector_warp_and_block_of_units(cuda_backend, dtype):
     vector = VECTOR_BYTES // dtype.itemsize
-    for size in around(vector, WARP, WARP * vector, 2 * WARP * vector, BLOCK, 2 * BLOCK):
+    for size in around(vector, WARP, WARP * vector, 2 * WARP * vector, BLOCK // 2 * vector, BLOCK * vector):
         assert_joiner_right(cuda_backend, dtype, 3, 2, size)
+    for vectors in (80, BLOCK + 41):  # Rows that end within a warp, and a second round of units.
+        assert_joiner_right(cuda_backend, dtype, 5, 4, vectors * vector)
     assert_joiner_right(cuda_backend, dtype, 3, 2, 4 * vector, shift=1)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_joiner_with_a_block_of_frames_or_labels(cuda_backend, activation):
-    for length in [*around(BLOCK), SEVERAL_BLOCKS] if activation == "tanh" else [DEEPEST + 1]:
+    for length in [*around(BLOCK // 2), SEVERAL_BLOCKS] if activation == "tanh" else [DEEPEST + 1]:
         assert_joiner_right(cuda_backend, DTYPES["float32"], length, 2, 5, activation)
         assert_joiner_right(cuda_backend, DTYPES["float32"], 2, length, 5, activation)
 

@@ -12,9 +12,12 @@ import pytest
 from cupy_rnnt._core import graph
 from cupy_rnnt._core.activations import ACTIVATIONS
 from cupy_rnnt._core.graph import graph_of
-from cupy_rnnt._core.specs import FLOAT_SIZES, sum_type
+from cupy_rnnt._core.options import Options
+from cupy_rnnt._core.problem import describe
+from cupy_rnnt._core.specs import FLOAT_SIZES, Spec, sum_type
 from cupy_rnnt._cuda import kernels
 from cupy_rnnt._cuda.kernels import KERNELS, Variant
+from cupy_rnnt._cuda.plan import workspace
 from cupy_rnnt._cuda.source import COMPILE_OPTIONS, source_folder, source_of
 from cupy_rnnt._cuda.structs import layout_of
 
@@ -57,14 +60,17 @@ VARIANTS = {
     },
     "layer": _variants("layer", FLOAT_SIZES),
     "screen": _each_activation("screen", BY_EMISSIONS),
-    "survey": _variants("survey", SUMS, BY_EMISSIONS),
+    "mark": _variants("mark", SUMS, BY_EMISSIONS),
+    "occupied": _variants("occupied", SUMS, BY_EMISSIONS[:1]),
+    "split_upstream": _variants("split_upstream", ["float16"]),
+    "weigh_rows": _variants("weigh_rows", ["float16"], BY_EMISSIONS[:1]),
     "list_rows": _variants("list_rows", ["float32"], BY_EMISSIONS),
     "rescore": _variants("rescore", FLOAT_SIZES, BY_EMISSIONS),
     "join": _each_activation("join"),
     "unjoin": _each_activation("unjoin"),
 }
 # The fewest 16-byte loads and stores. Up to two of score's loads fetch an utterance's lengths, not logits.
-VECTOR_ACCESSES = {"score": (3, 0), "gradient": (2, 2), "join": (2, 1)}
+VECTOR_ACCESSES = {"score": (3, 0), "gradient": (2, 2), "join": (2, 1), "unjoin": (4, 0), "weigh_rows": (1, 1)}
 PTX_TYPES = {kernels.POINTER: "u64", kernels.LONG: "u64", kernels.INT: "u32", kernels.DOUBLE: "f64"}
 
 
@@ -136,10 +142,17 @@ def test_python_names_the_parameters_in_the_kernels_order(name):
     assert [parameter.split()[-1] for parameter in listed.split(",")] == list(KERNELS[name].parameters)
 
 
-def test_the_workspace_allows_for_each_structs_size():
-    """With two emissions and float32 sums. A struct that goes by value is compared with the PTX above."""
-    source, claim = source_of(VARIANTS["prepare"][0]), "static_assert(sizeof({}) == {});"
-    sizes = {"Utterance": 16, "Norm": 8, "Emissions": 16}
-    compile_source(source + "".join(claim.format(*pair) for pair in sizes.items()), ARCHITECTURES[0])
+@pytest.mark.parametrize(("dtype", "topology"), [("float32", "regular"), ("float64", "tdt")])
+def test_the_workspace_allows_for_each_structs_size(dtype, topology):
+    """With 128 of everything, no buffer is padded. A struct that goes by value is compared with the PTX above."""
+    options = Options(topology=topology, durations=(0, 1, 2) * (topology == "tdt"), save=True)
+    problem = describe(Spec((128, 1, 1, 9), dtype), {"targets": Spec((128, 0), "int64")}, options)
+    offsets, total = workspace(problem, slots=1)
+    ends = [*offsets.values(), total][1:]
+    source = source_of(Variant("sweep", real=dtype, graph=problem.graph))
+    claim = "static_assert(sizeof(*Batch().{}) == {});"
+    claims = [claim.format(name, (end - start) / 128) for (name, start), end in zip(offsets.items(), ends, strict=True)]
+    assert {"utterances", "norms", "emissions"} < set(offsets)
+    compile_source(source + "".join(claims), ARCHITECTURES[0])
     with pytest.raises(AssertionError, match="static assertion failed"):
-        compile_source(source + claim.format("Norm", 16), ARCHITECTURES[0])
+        compile_source(source + claim.format("norms", 4), ARCHITECTURES[0])

@@ -11,13 +11,15 @@ import pytest
 import cupy_rnnt
 from cupy_rnnt._arrays import calls
 from cupy_rnnt._core import halves
-from cupy_rnnt._core.interfaces import Joiner
+from cupy_rnnt._core.interfaces import Chunk, Selection
+from cupy_rnnt._core.joiner import Joiner
 from cupy_rnnt._core.ledger import TILE
 from cupy_rnnt._core.options import changed, parse_options
 from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._cuda.kernels import BLOCK
 from cupy_rnnt._losses import additive, fused, stored
+from cupy_rnnt._losses.chunks import MODEL, Model
 from cupy_rnnt._losses.operation import described, execute
 from support import emulator, screen
 from support.expectations import assert_close
@@ -205,21 +207,19 @@ def test_the_fused_joiners_rows_cells_and_inputs(banded):
     batch, side, size = 2**16, 257, 260
     small, band = random_joint([6], [3], size=size), {}
     given = transcripts(small, batch, side - 1) | {"weight": small.weight, "bias": small.bias}
-    given |= {name: in_last(getattr(small, name), batch, side, size) for name in fused.MODEL[:2]}
+    given |= {name: in_last(getattr(small, name), batch, side, size) for name in MODEL[:2]}
     if banded:
         band = {"band_starts": np.arange(6)[None] // 2, "band_width": 2}
         given["band_starts"] = in_last(band["band_starts"], batch, side)
 
     def blocks(name, count):
-        if name == "unjoin":  # The predictor's rows, then the encoder's.
-            return [last_of(batch, count / 2), last_of(2 * batch, count)]
         if name == "finish":
             return [range(1), last_of(batch, count)]
         return [range(count) if count < batch else last_of(batch, count)]
 
     with screen.forced():
         loss, grads = fused_step(backend_running(blocks), given, band_width=band.get("band_width", 0))
-    found = [grads[name][corner(getattr(small, name))] for name in fused.MODEL[:2]] + [grads["weight"], grads["bias"]]
+    found = [grads[name][corner(getattr(small, name))] for name in MODEL[:2]] + [grads["weight"], grads["bias"]]
     assert_agree((loss[-1:], found), unfused(small, blank=-1, activation="tanh", **band))
 
 
@@ -236,25 +236,26 @@ def test_the_fused_joiners_layer():
 
 
 def test_the_fused_joiners_frames_and_positions():
-    """The host's tally of so many utterances would be gigabytes, so this takes the pass apart."""
+    """The host's counts of so many utterances would be gigabytes, so this takes the pass apart."""
     batch, small = 2**24, random_joint([6], [3])
     given = transcripts(small, batch, SIDE - 1) | {"weight": small.weight, "bias": small.bias}
-    given |= {name: in_last(getattr(small, name), batch, SIDE, 6) for name in fused.MODEL[:2]}
+    given |= {name: in_last(getattr(small, name), batch, SIDE, 6) for name in MODEL[:2]}
     backend = backend_running(lambda name, count: [range(count) if count < batch else last_of(batch, count)])
     options = changed(OPTIONS, blank=-1, activation="tanh", from_log_probs=True)
-    forward = fused._Pass(backend, *described(fused.ALIGN, backend.device, given, options), None)
-    lattice = forward.ledger.lattice(given)
-    forward.ledger.screen(lattice, forward.joiner, forward.layer)
+    problem, buffers = described(fused.ALIGN, backend.device, given, options)
+    model = Model(backend, problem, buffers)
+    ledger = fused.open_ledger(model, buffers)
+    ledger.screen(model.joiner, model.layer)
     best = {"frames": emulator.sparse((batch, SIDE - 1), np.int64), "scores": emulator.sparse(batch, np.float32)}
-    backend.best_paths(lattice, best)
+    backend.best_paths(ledger.lattice, best)
     true = cupy_rnnt.joint_rnnt_align(*small.astype("f8"), blank=-1, activation="tanh", from_log_probs=True)
     assert_close(best["scores"][-1:], true.scores)
 
     joiner, cells = Joiner(given["encoder_out"], given["predictor_out"], "tanh", 0.5), np.arange(4)
     cells += (batch - 1) * SIDE * SIDE
     hidden, expected = np.empty((2, 4, 6), np.float32)
-    backend.join(joiner, cells, hidden)
-    calls.backend_for(None).join(joiner, cells, expected)
+    backend.join(joiner, Selection(cells, cells, None), hidden)
+    calls.backend_for(None).join(joiner, Selection(cells, cells, None), expected)
     assert_close(hidden, expected)
 
 
@@ -272,7 +273,7 @@ def test_the_fused_joiners_cells_of_one_utterance():
     joint = joint._replace(predictor_out=np.tile(joint.predictor_out, (1, width, 1)))
 
     def blocks(name, count):
-        chosen = {"survey": [last_row // TILE], "list_rows": [last_row // TILE], "unjoin": [count - 1]}
+        chosen = {"mark": [last_row // TILE], "list_rows": [last_row // TILE], "unjoin": [count - 1]}
         chosen["finish"] = 0, 1, 1 + last_row // BLOCK
         return [range(block, block + 1) for block in chosen[name]] if name in chosen else [range(count)]
 
@@ -302,8 +303,9 @@ def test_the_hidden_layer(batch, frames):
         return [range(count - 1, count)] + [range(batch - 1, batch)] * (name == "unjoin")
 
     backend, joiner = backend_running(blocks), Joiner(encoder, predictor, "tanh")
-    backend.join(joiner, cells, hidden)
-    backend.unjoin(joiner, cells, d_hidden, d_encoder, d_predictor)
+    selection = Selection(cells, cells, np.arange(1, batch + 1), emulator.sparse((batch, frames), np.int32))
+    backend.join(joiner, selection, hidden)
+    backend.unjoin(joiner, Chunk(selection, hidden, None), d_hidden, d_encoder, d_predictor)
     true = np.tanh(encoder[-1, -1].astype(np.float64) + predictor[-1, -1])
     assert_close(hidden[-1], true)
     for total in (d_encoder, d_predictor):

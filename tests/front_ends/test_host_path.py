@@ -11,7 +11,7 @@ import torch
 import cupy_rnnt
 import cupy_rnnt.torch as losses
 from cupy_rnnt import TDT
-from cupy_rnnt._core.ledger import TALLY, TILE
+from cupy_rnnt._core.interfaces import Counts
 from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._cuda.ledger import CudaLedger
@@ -110,10 +110,14 @@ def test_packed_rows_and_a_failed_check_do_read(driver, unreadable):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("picked", "chunks"), [(100_000, 1), (140_000, 2)])
 def test_a_trained_batch_of_speech_fits_one_chunk(driver, unreadable, monkeypatch, dtype, picked, chunks):
-    """The benchmark's trained-like joiner scores 99,063 cells of 30 LibriSpeech lengths."""
-    unsure, sure = np.zeros((2, 30, -(-437 * 102 // TILE), len(TALLY)))
-    unsure[0, 0, [TALLY.unscored, TALLY.picked, TALLY.doubt]] = 700_000, picked, 1
-    monkeypatch.setattr(CudaLedger, "survey", mock.Mock(side_effect=[unsure, sure]))
+    """The benchmark's trained-like joiner scores under 100,000 cells of 30 LibriSpeech lengths."""
+    sweeps = iter([Counts(700_000, picked, 0, unscored_occupancy=1), Counts(0, 0, 0, unscored_occupancy=0)])
+
+    def mark(ledger, weights, pick_above):
+        first_tile = np.arange(30 * ledger.tiles).reshape(30, -1) == 0
+        ledger.by_tile = Counts(*(count * first_tile for count in next(sweeps)))
+
+    monkeypatch.setattr(CudaLedger, "_mark", mark)
     monkeypatch.setattr(CudaBackend, "join", mock.Mock())
     model = [torch.empty(shape, dtype=dtype, device="meta") for shape in ((30, 437, 512), (30, 102, 512), (500, 512))]
     transcripts = [torch.empty(shape, dtype=torch.int32, device="meta") for shape in ((30, 101), (30,), (30,))]

@@ -71,7 +71,7 @@ def test_the_fused_results_sizes_are_plain_arithmetic(band_width):
         shapes |= {"band_starts": (2, frames)} if band_width else {}
         specs = {name: Spec(shape, "float32") for name, shape in shapes.items()}
         problem = fused.LOSS.describe(specs, Options(blank=0, save=True, band_width=band_width))
-        return fused.LOSS.results(problem)["records"].shape[0]
+        return fused.LOSS.results(problem)["ledger"].shape[0]
 
     frames = sympy.Symbol("frames", integer=True)
     assert saved_bytes(frames).subs(frames, 7) == saved_bytes(7) > 0

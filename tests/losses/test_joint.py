@@ -194,9 +194,9 @@ def spy_on(backend, method):
     owner, counts = CudaBackend if backend.is_cuda else NumpyBackend, []
     original = getattr(owner, method)
 
-    def counting(self, joiner, cells, *buffers):
-        counts.append(len(cells))
-        original(self, joiner, cells, *buffers)
+    def counting(self, joiner, rows, hidden, *totals):
+        counts.append(len(hidden))
+        original(self, joiner, rows, hidden, *totals)
 
     with mock.patch.object(owner, method, counting):
         yield counts

@@ -143,7 +143,7 @@ def test_a_class_outside_the_transcript_blocks_the_screens_best_path(backend, fo
 def test_without_the_certificate_that_loss_would_be_wrong(forced, monkeypatch):
     joint = blocked()
     right = cupy_rnnt.joint_rnnt_loss(*joint, **TANH, reduction="none")
-    monkeypatch.setattr(screening, "LOSS_DOUBT", 60)  # Less than a whole path, so there is one round.
+    monkeypatch.setattr(screening, "LOSS_TOLERANCE", 60)  # Less than a whole path, so there is one round.
     assert cupy_rnnt.joint_rnnt_loss(*joint, **TANH, reduction="none")[0] < right[0] - 1
 
 
@@ -271,7 +271,7 @@ def test_a_step_that_certifies_at_once_waits_twice_and_launches_little(monkeypat
         emulated_launch(variant, *rest)
 
     def to_host(self, array):
-        if array.shape != (1,):  # The count that forward leaves for backward is on the host already.
+        if array.dtype != torch.int64:  # The counts that forward leaves for backward are on the host already.
             reads.append(len(ours))
         return _devices.GpuTensors.to_host(self, array)
 

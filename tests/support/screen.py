@@ -3,6 +3,8 @@
 import contextlib
 from unittest import mock
 
+import numpy as np
+
 from cupy_rnnt._losses import screening
 
 
@@ -13,16 +15,13 @@ def forced():
 @contextlib.contextmanager
 def rounds_of_scoring():
     """Collect, for each round, the number of rows that each utterance has scored."""
-    rounds, settle = [], screening.settle
+    rounds, score = [], screening._score
 
-    def watched(problem, tally, most_doubt, score):
-        def counted(marks, counts):
-            rounds.append(counts.sum(axis=1).astype(int).tolist())
-            return score(marks, counts)
+    def watched(model, ledger, selection):
+        rounds.append(np.diff(selection.ends, prepend=0).tolist())
+        score(model, ledger, selection)
 
-        return settle(problem, tally, most_doubt, counted)
-
-    with mock.patch.object(screening, "settle", watched):
+    with mock.patch.object(screening, "_score", watched):
         yield rounds
 
 
