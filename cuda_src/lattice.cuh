@@ -1,7 +1,7 @@
 // A batch's lattice: where its rows and nodes are stored, and what its arcs score.
 //
 // Python defines the topology as constants: ARC_TABLE, ARCS, TERMS (the most emissions in one arc),
-// EMISSIONS, TOKEN_EMISSIONS, BIG_BLANKS, DURATIONS, SKEW and CTC.
+// EMISSIONS, TOKEN_EMISSIONS, BIG_BLANKS, DURATIONS, SKEW and CTC. With VITERBI, the first arc is the gap's.
 
 // From (t, u) to (t + dt, u + du), scoring emission[i] of the cell (t, u + ahead[i]) for each i < terms.
 struct Arc { int dt, du; bool may_end; int terms, emission[2], ahead[2]; };
@@ -92,14 +92,22 @@ DEVICE double bonus(const Batch& batch, int emission, const Cell& cell) {
     return batch.delay_penalty * (0.5 * (cell.utterance.frame_count - 1) - cell.t) - batch.sigma;
 }
 
+// The score of a frame that passes in a gap, from the live cell (t, u). This is the arc that has no terms.
+DEVICE double gap_score(const Batch& batch, int b, int t, int u) {
+    if (!batch.gaps || !batch.gaps[(long long)b * batch.gap_columns + u]) return -infinity();
+    if (batch.band_starts && unsigned(u - batch.band_starts[(long long)b * batch.max_frames + t]) >= batch.span)
+        return -infinity();
+    return -batch.gap_penalty;
+}
+
 // The last frame that the arc can leave.
-DEVICE int last_frame_of(const Arc& arc, const Utterance& utterance) {
-    return utterance.frame_count - (arc.dt == 0 ? 1 : arc.dt + !arc.may_end);
+DEVICE int last_frame_of(const Batch& batch, const Arc& arc, const Utterance& utterance) {
+    return utterance.frame_count - (arc.dt == 0 ? 1 : arc.dt + !(arc.may_end || batch.open_end));
 }
 
 // Whether the arc can leave (t, u). If so, every emission that it reads has been written.
-DEVICE bool leaves(const Arc& arc, const Utterance& utterance, int t, int u) {
-    return t >= 0 && u >= 0 && t <= last_frame_of(arc, utterance) && u <= last_node(utterance) - arc.du;
+DEVICE bool leaves(const Batch& batch, const Arc& arc, const Utterance& utterance, int t, int u) {
+    return t >= 0 && u >= 0 && t <= last_frame_of(batch, arc, utterance) && u <= last_node(utterance) - arc.du;
 }
 
 DEVICE double term_of(const Batch& batch, const Arc& arc, int term, long long source) {
@@ -113,7 +121,7 @@ DEVICE double score_of(const Batch& batch, const Arc& arc, long long source) {
 
 // The probability that a path takes the arc from (t, u), given that log_total is finite.
 DEVICE real posterior(const Batch& batch, const Arc& arc, const Cell& cell, int u, double log_total) {
-    if (!leaves(arc, cell.utterance, cell.t, u)) return 0;
+    if (!leaves(batch, arc, cell.utterance, cell.t, u)) return 0;
     const long long source = slot_of(batch, cell.b, cell.t, u);
     const double after = batch.beta[source + slot_of(batch, 0, arc.dt, arc.du)];
     const real through = real(batch.alpha[source] - log_total + score_of(batch, arc, source) + after);

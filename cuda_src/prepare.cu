@@ -78,5 +78,5 @@ prepare(Batch batch, Transcripts given, int columns, int normalised, int* flag) 
     const bool is_probability = normalised && !any_blank && (batch.delay_penalty == 0 || labels == 0);
     if (threadIdx.x == 0) batch.utterances[b] = {frames, labels, any_bad != 0, is_probability};
     if (threadIdx.x == 0 && (any_bad || any_blank) && flag) *flag = 1;
-    if (CTC) link_equal_labels(batch, b, labels);
+    if (CTC && batch.next_same) link_equal_labels(batch, b, labels);
 }

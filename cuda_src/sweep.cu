@@ -61,7 +61,7 @@ struct Track {
         for (int k = 0; k < ARCS; ++k) {
             const Arc arc = arc_at(k);
             const int across = by_t ? arc.dt : arc.du, along = by_t ? arc.du : arc.dt;
-            const int last_t = last_frame_of(arc, utterance), last_u = last - arc.du;
+            const int last_t = last_frame_of(batch, arc, utterance), last_u = last - arc.du;
             const int source = position - forward * across;
             const bool possible = source >= 0 && source <= (by_t ? last_t : last_u);
             arc_levels[k] = possible ? max(0, 1 + (by_t ? last_u : last_t)) : 0;
@@ -85,8 +85,15 @@ struct Track {
 #pragma unroll
             for (int i = 0; i < TERMS; ++i)
                 if (i < arc.terms) terms.of[k][i] = exists ? term_of(batch, arc, i, source) : double(-infinity());
+            if (!arc.terms) terms.of[k][0] = exists ? gap_from(level - forward) : double(-infinity());
         }
         return terms;
+    }
+
+    // A gap leads to the next level. Where t indexes a level, it also leads to the next position.
+    DEVICE double gap_from(int level) const {
+        const int t = by_frame(batch) ? position - forward : level - SKEW * position;
+        return gap_score(batch, blockIdx.x, t, by_frame(batch) ? level - t : position);
     }
 
     DEVICE void visit(int step, Scores paths) const {

@@ -33,7 +33,7 @@ Compute = Callable[[Call], list[HostArray]]  # The results, and for a loss then 
 
 def parts_of(result: Any) -> list[Any]:
     if isinstance(result, cupy_rnnt.Alignment):
-        return [result.frames, result.scores, result.durations]
+        return [result.frames, result.scores, result.durations, result.label_scores]
     return [part for item in result for part in parts_of(item)] if isinstance(result, tuple) else [result]
 
 
@@ -82,7 +82,8 @@ def _calls() -> Iterator[Call]:
     yield Call("TDT", "rnnt_loss", [logits], transcripts, each | {"topology": cupy_rnnt.TDT([0, 1, 2])})
     yield Call("CTC", "ctc_loss", sides[:1], transcripts, each)
     yield Call("alignment", "rnnt_align", [logits], transcripts, {})
-    yield Call("CTC alignment", "ctc_align", sides[:1], transcripts, {})
+    long = [transcripts[0], 7 * transcripts[1], transcripts[2]]  # More frames than one stretch has.
+    yield Call("CTC alignment", "ctc_align", [logits[:, :, :7].reshape(2, -1, classes)], long, {})
     yield Call("occupancy", "rnnt_occupancy", [logits], transcripts, {})
     yield Call("the additive joiner", "additive_rnnt_loss", sides, transcripts, each)
     each = each | {"activation": "tanh"}

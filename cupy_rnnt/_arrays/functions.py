@@ -5,7 +5,7 @@ from __future__ import annotations
 from cupy_rnnt._arrays import calls
 from cupy_rnnt._core.interfaces import AnyArray
 from cupy_rnnt._core.options import Topology
-from cupy_rnnt._losses import Alignment, stored
+from cupy_rnnt._losses import Alignment, aligners, stored
 
 
 def rnnt_loss(
@@ -149,13 +149,23 @@ def rnnt_align(
     topology: Topology = "regular",
     delay_penalty: float = 0.0,
     band_starts: AnyArray | None = None,
+    gaps: AnyArray | None = None,
+    gap_penalty: float = 0.0,
 ) -> Alignment:
-    """Return each utterance's best path. The arguments are those of :func:`rnnt_loss`.
+    """Return each utterance's best path. Arguments that are not described here are those of :func:`rnnt_loss`.
 
     Where paths tie, the walk back from the end prefers a blank to a label, and then a shorter arc, so
     labels come as early as they can.
+
+    Parameters
+    ----------
+    gaps : [B, U + 1] booleans, optional
+        Where the recording may hold speech that the transcript lacks. While exactly u labels are done and
+        ``gaps[b, u]`` is set, a frame may pass whatever its logits say.
+    gap_penalty : float
+        What each such frame takes from the path's score.
     """
-    return Alignment(**calls.results_of(stored.ALIGN, locals()))
+    return Alignment(**calls.results_of(aligners.PATHS, locals()))
 
 
 def ctc_align(
@@ -167,12 +177,14 @@ def ctc_align(
     blank: int,
     from_log_probs: bool = False,
     check: bool = True,
+    gaps: AnyArray | None = None,
+    gap_penalty: float = 0.0,
 ) -> Alignment:
     """Return each utterance's best CTC path: where each label's run starts, and how many frames it lasts.
 
-    The arguments are those of :func:`ctc_loss`.
+    It is exact, and stores no lattice, so it suits hours of audio. The arguments are those of :func:`rnnt_align`.
     """
-    return Alignment(**calls.results_of(stored.ALIGN, locals(), topology="ctc"))
+    return Alignment(**calls.results_of(aligners.PATHS, locals(), topology="ctc"))
 
 
 def rnnt_occupancy(

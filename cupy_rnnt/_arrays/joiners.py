@@ -6,7 +6,7 @@ from cupy_rnnt._arrays import calls
 from cupy_rnnt._core.interfaces import AnyArray
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._core.scalars import positive_integer
-from cupy_rnnt._losses import Alignment, band, fused
+from cupy_rnnt._losses import Alignment, aligners, band, fused
 
 
 def joint_rnnt_loss(
@@ -117,12 +117,21 @@ def joint_rnnt_align(
     band_starts: AnyArray | None = None,
     band_width: int | None = None,
     chunk_bytes: int | None = None,
+    gaps: AnyArray | None = None,
+    gap_penalty: float = 0.0,
+    piece_frames: int | None = None,
 ) -> Alignment:
     """Return :func:`rnnt_align` of the joiner's output, without ever holding that output whole.
 
-    The arguments are those of :func:`joint_rnnt_loss`.
+    Arguments that are not described here are those of :func:`joint_rnnt_loss` and :func:`rnnt_align`.
+
+    Parameters
+    ----------
+    piece_frames : int, optional
+        Search in pieces of this many frames, such as 256, so that hours of audio fit. The result is a valid path with
+        its true score, but is not proven to be the best. Without it, the whole lattice is stored, and the path is.
     """
-    return Alignment(**calls.results_of(fused.ALIGN, locals()))
+    return Alignment(**calls.results_of(aligners.JOINT_PATHS, locals()))
 
 
 def joint_rnnt_occupancy(

@@ -23,6 +23,11 @@ class Arc(NamedTuple):
     may_end: bool = True  # Whether it may enter frame T.
 
 
+# A frame passes in a gap of the transcript, at a fixed cost. A transducer's best path has this arc before all others.
+# In CTC's table every blank takes one frame, so there a gap is a floor under the blank's score.
+GAP = Arc(1, 0, ())
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A table of arcs. Where best paths tie, the backtrace takes the arc that is listed first."""

@@ -160,6 +160,7 @@ class Backend(Protocol[Array, Lattice]):
     """
 
     chunk_bytes: int  # The fused joiner's default working memory. Half types take half, for as many rows.
+    piece_cells: int  # The most cells in a batch of the search's pieces, unless one piece has more.
     summing_rows: int  # The thinnest matrix that its matmul likes.
     reads_hidden: bool  # Whether ``unjoin`` reads a chunk's hidden layer, whose gradient then needs another buffer.
     checks_first: bool  # Whether it needs lengths and labels checked before it starts. If not, it looks as it runs.
@@ -189,8 +190,18 @@ class Backend(Protocol[Array, Lattice]):
     def sum_paths(self, lattice: Lattice, results: Mapping[str, Array]) -> object:
         """Write those that are given of: loss, records and factor, weights [rows, emissions], occupancy."""
 
-    def best_paths(self, lattice: Lattice, results: Mapping[str, Array]) -> None:
-        """Write frames, scores and, if it is given, durations."""
+    def best_paths(self, lattice: Lattice, results: Mapping[str, Array], is_swept: bool) -> None:
+        """Write a transducer's ``path_results`` or ``piece_results``, perhaps from a ledger's last sweep for maxima."""
+
+    def ctc_paths(self, problem: Problem, inputs: Mapping[str, Array], results: Mapping[str, Array]) -> None:
+        """Write CTC's ``path_results``, without a lattice."""
+
+    def ctc_path_bytes(self, problem: Problem) -> int: ...
+    def rough_frames(self, logits: Array, labels: HostArray) -> HostArray:
+        """Each label's frame on the regular topology's best path, if every cell of a frame had the logits [T, K].
+
+        A blank is free, and no label scores less than ``ROUGH_FLOOR``.
+        """
 
     def gradient(self, problem: GradientProblem, inputs: Mapping[str, Array], out: Array) -> None:
         """The inputs are logits, records, factor and any upstream."""

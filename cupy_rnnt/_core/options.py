@@ -85,6 +85,8 @@ class Options(NamedTuple):
     result_dtype: str = ""  # The type of the results and of a row's arithmetic, if the inputs' does not set it.
     normalised: bool = False  # Whether the scores of from_log_probs are known to be log-probabilities.
     copy_dropout: float = 0.0  # For an adapter with a dropout of its own: see _core/joiner.py.
+    gap_penalty: Annotated[float, non_negative] = 0.0
+    piece_frames: Annotated[int, _size] = 0  # 0 for the whole lattice.
 
     def graph(self) -> Graph:
         return graph_of(self.topology, tuple(self.durations))

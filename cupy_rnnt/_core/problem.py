@@ -56,6 +56,7 @@ class Problem(NamedTuple):
     max_labels: int
     span: int
     target_columns: int
+    open_end: bool = False  # Whether any arc may enter frame T, because the utterance goes on from there.
 
     @property
     def tokens(self) -> int:

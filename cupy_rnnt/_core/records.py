@@ -39,11 +39,6 @@ def negligible(real: str) -> float:
     return 0.0 if real == "float64" else 1e-8
 
 
-def tie_tolerance(real: str) -> float:
-    """Paths whose scores are this close tie, so that a backend's rounding does not choose between them."""
-    return 1e-10 if real == "float64" else 1e-5
-
-
 class GradientProblem(NamedTuple):
     """How records become a gradient."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from cupy_rnnt._core.joiner import Joiner, Layer
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import ceil_div
 from cupy_rnnt._cuda import joiner as hidden_layer
-from cupy_rnnt._cuda import structs
+from cupy_rnnt._cuda import paths, structs
 from cupy_rnnt._cuda.kernels import BLOCK, SUMMING_ROWS
 from cupy_rnnt._cuda.lattice import Lattice
 from cupy_rnnt._cuda.ledger import CudaLedger, SavedCudaLedger
@@ -25,6 +26,7 @@ class CudaBackend(Stages[Array]):
     """Implements ``Backend``."""
 
     chunk_bytes = 512 << 20  # One chunk holds what the screen picks from 30 utterances of speech with 500 classes.
+    piece_cells = 1 << 23  # One batch holds an hour of speech.
     summing_rows = SUMMING_ROWS
     reads_hidden = checks_first = writes_strided = False
 
@@ -38,6 +40,18 @@ class CudaBackend(Stages[Array]):
     def check_size(self, problem: Problem, needed: Callable[[Problem], int], read: Read) -> None:
         """A GPU's allocator refuses what does not fit."""
         limits.check_gpu_levels(problem)
+
+    def best_paths(self, lattice: Lattice[Array], results: Mapping[str, Array], is_swept: bool) -> None:
+        paths.best_paths(self, lattice, results, is_swept)
+
+    def ctc_paths(self, problem: Problem, inputs: Mapping[str, Array], results: Mapping[str, Array]) -> None:
+        paths.frame_paths(self, problem, inputs, -math.inf, results)
+
+    def ctc_path_bytes(self, problem: Problem) -> int:
+        return paths.needed_bytes(problem)
+
+    def rough_frames(self, logits: Array, labels: HostArray) -> HostArray:
+        return paths.rough_frames(self, logits, labels)
 
     def _on_rows(self, name: str, lattice: Lattice[Array], threads: int, /, **given: Any) -> None:
         """Launch at least this many threads. Arrays among the arguments go by address."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cupy_rnnt._core.graph import Graph
-from cupy_rnnt._cuda.structs import Batch, Joiner, Layer, Rounding, Scaling, Sides, Transcripts
+from cupy_rnnt._cuda.structs import Batch, Frames, Joiner, Layer, Paths, Rounding, Scaling, Sides, Transcripts, Walk
 
 BLOCK = 256  # Threads per block, unless a kernel says otherwise.
 SWEEP_THREADS = 512
+WIDEST_STEP = 2  # The most nodes of a level that an arc crosses, as CTC's longest does.
 JOIN_LANES = 8  # Threads per cell: enough to fill a cache line, and few enough to share the index arithmetic.
 SCREEN_POSITIONS = 16  # A block of the screen takes this many label positions, and as many groups of frames.
 SUMMING_ROWS = 8  # cuBLAS uses its fast kernels only when a row is a multiple of 16 bytes.
@@ -50,6 +51,10 @@ def _additive(**parameters: str) -> Kernel:
     return _on_lattice("stored real", "additive.cuh", sides=Sides, **parameters)
 
 
+def _on_frames(headers: str = "", **parameters: str | type) -> Kernel:
+    return _on_lattice("stored real", f"{headers} frames.cuh", frames=Frames, **parameters)
+
+
 def _hidden(pointers: str, **more: str) -> Kernel:
     return Kernel(("joiner.cuh",), ("stored", "real", "activation"), {"joiner": Joiner, **_pointers(pointers), **more})
 
@@ -60,7 +65,10 @@ KERNELS = {
     "prepare": _on_lattice("", given=Transcripts, columns=INT, normalised=INT, flag=POINTER),
     "score": _on_lattice("stored real", "softmax.cuh", **_ROWS),
     "sweep": _on_lattice("real viterbi", ring_levels=INT),
-    "backtrace": _on_lattice("real", frames=POINTER, durations=POINTER, columns=INT, scores=POINTER, tolerance=DOUBLE),
+    "backtrace": _on_lattice("real viterbi", "paths.cuh", paths=Paths),
+    "frame_norms": _on_frames("softmax.cuh"),
+    "frame_sweep": _on_frames(**_pointers("before after"), first=INT, levels=INT, tiles=INT),
+    "frame_walk": _on_frames("paths.cuh", walk=Walk, paths=Paths, kept=POINTER, first=INT),
     "finish": _on_lattice(
         "real", "record.cuh", reduction=INT, zero_infinity=INT, **_pointers("loss factor records occupancies weights")
     ),

@@ -78,7 +78,10 @@ def _converter(kind: str | type) -> Callable[[Any], Any] | None:
 
 
 def workspace(problem: Problem, slots: int) -> tuple[dict[str, int], int]:
-    """Return the offset of each buffer of ``Batch`` that the problem needs, and the bytes of them all."""
+    """Return the offset of each buffer of ``Batch`` that the problem needs, and the bytes of them all.
+
+    With no slots, these are just the transcripts.
+    """
     batch, graph = problem.batch, problem.graph
     label_bytes = 4 * batch * (problem.max_labels + 1)
     sizes = {
@@ -86,7 +89,7 @@ def workspace(problem: Problem, slots: int) -> tuple[dict[str, int], int]:
         "labels": label_bytes,
         "band_starts": 4 * batch * problem.max_frames * problem.banded,
         "first_rows": 8 * batch * problem.packed,
-        "next_same": label_bytes * graph.ctc,
+        "next_same": label_bytes * (graph.ctc and slots > 0),
         "norms": 2 * FLOAT_SIZES[problem.real] * problem.rows * problem.options.save,
         "emissions": 8 * graph.emissions * batch * slots,
         "alpha": 8 * batch * slots,

@@ -17,7 +17,7 @@ from cupy_rnnt._cuda.structs import layout_of
 COMPILE_OPTIONS = ("--std=c++17",)
 
 _SHARED = {
-    kernels: "BLOCK SWEEP_THREADS JOIN_LANES SCREEN_POSITIONS SUMMING_ROWS",
+    kernels: "BLOCK SWEEP_THREADS WIDEST_STEP JOIN_LANES SCREEN_POSITIONS SUMMING_ROWS",
     graph: "LABEL BLANK",
     ledger: "UNSCORED UNSURE PICKED MATTERS LARGEST_LOSS TILE",
     joiner: "HASH_START",
@@ -45,8 +45,9 @@ def source_of(variant: Variant) -> str:
         lines.append(f"#define STORED {variant.stored}")
         constants["STORED_TYPE"] = constants[variant.stored.upper()]
     if variant.graph is not None:
-        lines.append(f"#define ARC_TABLE {', '.join(map(_arc_text, variant.graph.arcs))}")
-        constants |= _graph_constants(variant.graph)
+        arcs = (graph.GAP, *variant.graph.arcs) if variant.viterbi else variant.graph.arcs
+        lines.append(f"#define ARC_TABLE {', '.join(map(_arc_text, arcs))}")
+        constants |= {"ARCS": len(arcs), **_graph_constants(variant.graph)}
     if variant.activation is not None:
         activation = ACTIVATIONS[variant.activation]
         lines += [f"#define ACTIVATION {activation.c_value}", f"#define SLOPE {activation.c_slope}"]
@@ -70,13 +71,12 @@ def _text(name: str) -> str:
 
 
 def _arc_text(arc: graph.Arc) -> str:
-    emissions, aheads = (", ".join(map(str, column)) for column in zip(*arc.terms, strict=True))
+    emissions, aheads = (", ".join(str(term[field]) for term in arc.terms) for field in (0, 1))
     return f"{{{arc.dt}, {arc.du}, {int(arc.may_end)}, {len(arc.terms)}, {{{emissions}}}, {{{aheads}}}}}"
 
 
 def _graph_constants(table: graph.Graph) -> dict[str, int]:
     return {
-        "ARCS": len(table.arcs),
         "TERMS": max(len(arc.terms) for arc in table.arcs),
         "EMISSIONS": table.emissions,
         "TOKEN_EMISSIONS": table.token_emissions,

@@ -9,7 +9,7 @@ from typing import Any, Generic
 from cupy_rnnt._core.interfaces import Array, Gpu
 from cupy_rnnt._core.options import REDUCTIONS
 from cupy_rnnt._core.problem import TRANSCRIPTS, Problem
-from cupy_rnnt._core.records import PAIRS, GradientProblem, tie_tolerance
+from cupy_rnnt._core.records import PAIRS, GradientProblem
 from cupy_rnnt._core.specs import INTEGER_SIZES, ceil_div
 from cupy_rnnt._cuda import structs, tuning
 from cupy_rnnt._cuda.driver import Driver
@@ -58,10 +58,17 @@ class Stages(Generic[Array]):
         return structs.Integers(address, strides[0], strides[-1], INTEGER_SIZES[dtype])
 
     def lattice(
-        self, problem: Problem, transcripts: Mapping[str, Array], placed: Mapping[str, int] | None = None
+        self,
+        problem: Problem,
+        transcripts: Mapping[str, Array],
+        placed: Mapping[str, int] | None = None,
+        has_nodes: bool = True,
     ) -> Lattice[Array]:
-        """``placed`` has the addresses of any buffers of ``Batch`` that lie outside the workspace."""
-        lattice = Lattice(self.device, problem, placed or {})
+        """``placed`` has the addresses of any buffers of ``Batch`` that lie outside the workspace.
+
+        Without nodes, it holds only the transcripts.
+        """
+        lattice = Lattice(self.device, problem, placed or {}, transcripts.get("gaps"), has_nodes)
         given = structs.Transcripts(*[self._integers(transcripts.get(name)) for name in TRANSCRIPTS])
         flag = self.driver.flag() if problem.options.check else None
         grid = problem.batch, _BAND_FILL_BLOCKS if problem.banded else 1
@@ -99,7 +106,7 @@ class Stages(Generic[Array]):
             lanes=plan.score_lanes,
         )
 
-    def _sweep(self, lattice: Lattice[Array], directions: int, best: bool) -> None:
+    def sweep(self, lattice: Lattice[Array], directions: int, best: bool) -> None:
         plan = plan_of(lattice.problem, viterbi=True) if best else lattice.plan
         threads, ring = plan.tuning.sweep_shape(lattice.positions, lattice.problem.graph.reach)
         grid, shared = (lattice.problem.batch, directions), 8 * ring * lattice.positions
@@ -114,7 +121,7 @@ class Stages(Generic[Array]):
         if "occupancy" in addresses:  # It has a row for every cell, whatever the layout of the logits.
             rows = problem.batch * problem.max_frames * problem.width
             batch = pack_batch(lattice.fields._replace(band_starts=0, first_rows=0, rows=rows, span=problem.width))
-        self._sweep(lattice, 2 if rows else 1, best)
+        self.sweep(lattice, 2 if rows else 1, best)
         self.launch(
             "finish",
             lattice.plan,
@@ -129,15 +136,6 @@ class Stages(Generic[Array]):
             occupancies=addresses.get("occupancy", 0),
             weights=addresses.get("weights", 0),
         )
-
-    def best_paths(self, lattice: Lattice[Array], results: Mapping[str, Array]) -> None:
-        problem = lattice.problem
-        self._sweep(lattice, 1, best=True)
-        arguments: dict[str, Any] = {
-            name: self.address(results.get(name)) for name in ("frames", "durations", "scores")
-        }
-        arguments |= {"columns": problem.target_columns, "tolerance": tie_tolerance(problem.real)}
-        self.launch("backtrace", lattice.plan, lattice.stream, (problem.batch,), 32, batch=lattice.batch, **arguments)
 
     def gradient(self, problem: GradientProblem, inputs: Mapping[str, Array], out: Array) -> None:
         device, logits, records = self.device, inputs["logits"], self.device.contiguous(inputs["records"])

@@ -18,6 +18,7 @@ Floats = Annotated[int, "const Stored*"]
 Reals = Annotated[int, "const real*"]
 Doubles = Annotated[int, "double*"]
 Ints = Annotated[int, "int*"]
+Longs = Annotated[int, "long long*"]
 
 _CODES = {"int": "i", "unsigned": "I", "long long": "q", "unsigned long long": "Q", "double": "d"}
 
@@ -26,17 +27,19 @@ class Batch(NamedTuple):
     utterances: Annotated[int, "struct Utterance*"]  # [batch]
     labels: Ints  # [batch, max_labels + 1]; -1 from an utterance's last position on.
     band_starts: Ints  # [batch, max_frames], or null.
-    first_rows: Annotated[int, "long long*"]  # [batch] for packed rows, or null.
+    first_rows: Longs  # [batch] for packed rows, or null.
     next_same: Ints  # CTC only: [batch, max_labels + 1], see prepare.cu.
     norms: Annotated[int, "struct Norm*"]  # [rows], or null if no record will need them.
     emissions: Annotated[int, "struct Emissions*"]  # [batch, slots], like alpha and beta, stored level by level.
     alpha: Doubles
     beta: Doubles
+    gaps: Annotated[int, "const bool*"]  # [batch, gap_columns], or null.
     rows: Long
     slots: Long
     sigma: Double
     delay_penalty: Double
     fastemit_lambda: Double
+    gap_penalty: Double
     batch: Int
     max_frames: Int
     span: Int
@@ -47,6 +50,8 @@ class Batch(NamedTuple):
     tokens: Int
     blank: Int
     from_log_probs: Int
+    gap_columns: Int
+    open_end: Int
 
 
 class Integers(NamedTuple):
@@ -63,6 +68,39 @@ class Transcripts(NamedTuple):
     logit_lengths: Integers
     target_lengths: Integers
     band_starts: Integers
+
+
+class Paths(NamedTuple):
+    """The results of _core/paths.py."""
+
+    frames: Longs  # [batch, columns], like the next two.
+    durations: Longs
+    label_scores: Annotated[int, "real*"]
+    scores: Annotated[int, "real*"]  # [batch]
+    entries: Longs  # [batch, max_frames], like the next; or null, like the next two.
+    blank_arcs: Doubles
+    label_arcs: Doubles  # [batch, columns]
+    tolerance: Double  # Within which paths tie.
+    columns: Long
+
+
+class Frames(NamedTuple):
+    """Scores that depend on the frame alone."""
+
+    logits: Floats  # [batch, max_frames, classes]
+    norms: Annotated[int, "struct LogNorm*"]  # [batch, max_frames]
+    floor: Double  # The least that a label scores.
+    classes: Long
+
+
+class Walk(NamedTuple):
+    """The working memory of a walk back through one stretch."""
+
+    ring: Doubles  # [batch, 2, window]: two levels of alpha.
+    steps: Annotated[int, "unsigned char*"]  # [batch, stretch, window]: how many nodes the best arc into each crosses.
+    reached: Ints  # [batch]: the node where the walk stands between launches, or -1 with no path.
+    stretch: Int
+    window: Int
 
 
 class Scaling(NamedTuple):

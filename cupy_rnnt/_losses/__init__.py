@@ -21,8 +21,12 @@ class Alignment:
     durations : [B, U] int64 array
         The frames that each label's arc consumes, or for CTC the length of its run; -1 where ``frames`` is. It is None
         in an alignment that was made or pickled without it.
+    label_scores : [B, U] array
+        Each label's token log-probability on the path, or for CTC the mean over its run; 0 in padding. The labels of
+        an utterance with no path have its score. It is None in an alignment that was made or pickled without it.
     """
 
     frames: AnyArray
     scores: AnyArray
     durations: AnyArray | None = None
+    label_scores: AnyArray | None = None

@@ -24,7 +24,7 @@ _NAMES = Names(
 )
 
 
-def _check(specs: Specs, options: Options) -> None:
+def check(specs: Specs, options: Options) -> None:
     if ("band_starts" in specs) != bool(options.band_width):
         width = options.band_width or None
         raise ValueError(f"band_starts and band_width go together: pass both or neither. Got band_width={width}.")
@@ -108,16 +108,6 @@ def _loss(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[A
         backend.sum_paths(ledger.lattice, {"loss": buffers.results["loss"]})
 
 
-def _align(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
-    model = Model(backend, problem, buffers)
-    ledger = open_ledger(model, buffers)
-    if screening.can_pay(problem):
-        screening.score_until_certified(model, ledger, screening.PATH_TOLERANCE, best=True)
-    else:
-        screening.score_everything(model, ledger)
-    backend.best_paths(ledger.lattice, buffers.results)
-
-
 def _occupancy_results(problem: Problem) -> Specs:
     return {"cells": Spec((0, 3), "int64"), "occupancy": Spec((0,), problem.real)}
 
@@ -199,7 +189,7 @@ LOSS = Operation(
     inputs=(*MODEL, *TRANSCRIPTS, "seed"),
     options=("save", *JOINER_OPTIONS, *LOSS_OPTIONS),
     outputs=("loss", "ledger", "row_counts"),
-    check=_check,
+    check=check,
     describe=_describe,
     results=_loss_results,
     run=_loss,
@@ -208,24 +198,12 @@ LOSS = Operation(
     on_host=("seed", "row_counts"),
     waits="always",
 )
-ALIGN = Operation(
-    name="joint_alignment",
-    inputs=(*MODEL, *TRANSCRIPTS),
-    options=(*JOINER_OPTIONS, *LOSS_OPTIONS),
-    outputs=stored.ALIGN.outputs,
-    check=_check,
-    describe=_describe,
-    results=stored.ALIGN.results,
-    run=_align,
-    needed_bytes=needed_bytes,
-    waits="always",
-)
 OCCUPANCY = Operation(
     name="joint_occupancy",
     inputs=(*MODEL, *TRANSCRIPTS),
     options=(*JOINER_OPTIONS, *LOSS_OPTIONS),
     outputs=("cells", "occupancy"),
-    check=_check,
+    check=check,
     describe=_describe,
     results=_occupancy_results,
     run=_occupancy,

@@ -18,7 +18,7 @@ from cupy_rnnt._core.specs import FLOAT_SIZES, INTEGER_SIZES, Spec, Specs
 Described = TypeVar("Described")
 Taken = TypeVar("Taken", contravariant=True)
 
-OPTIONAL_INPUTS = ("bias", "band_starts", "seed")
+OPTIONAL_INPUTS = ("bias", "band_starts", "seed", "gaps")
 
 
 @dataclass
@@ -78,10 +78,11 @@ def execute(
     problem, buffers = described(operation, device, given, options)
 
     checking = isinstance(problem, Problem) and problem.options.check
+    checks_first = backend.checks_first or options.piece_frames  # The host cuts the pieces, by the values.
     if isinstance(problem, Problem):
         if problem.packed:
             problem = checks.measure_packed(problem, buffers.reader(device), trim=not operation.returns_lattice)
-        if checking and backend.checks_first:
+        if checking and checks_first:
             checks.check_values(problem, buffers.reader(device))
 
     try:
@@ -99,7 +100,7 @@ def execute(
         raise
 
     # Kernels are safe on any values, so a GPU starts on them at once, and the host looks only if they found cause.
-    if checking and backend.met_odd_values():
+    if checking and not checks_first and backend.met_odd_values():
         checks.check_values(problem, buffers.reader(device))
     return buffers
 
@@ -136,6 +137,10 @@ def described(
             if spec.dtype not in INTEGER_SIZES:
                 array, from_host = _empty_integers(name, spec, value), True
                 spec = Spec(array.shape, "int64")
+        elif name == "gaps":
+            if spec.dtype != "bool":
+                array, from_host = _empty_gaps(spec, value), True
+                spec = Spec(array.shape, "bool")
         elif operation.check is not None:
             _check_floats(name, spec, device.gpu if from_host else None)
         if from_host:
@@ -151,6 +156,15 @@ def _check_floats(name: str, spec: Spec, missing_from_gpu: int | None) -> None:
         raise ValueError(f"{name} is on the CPU, but the first argument is on GPU {missing_from_gpu}. Move it there.")
     if spec.dtype not in FLOAT_SIZES:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64; got {spec.dtype}. Convert it.")
+
+
+def _empty_gaps(spec: Spec, value: object) -> HostArray:
+    if 0 in spec.shape:
+        return np.empty((0, 0) if spec.shape == (0,) else spec.shape, bool)
+    raise TypeError(
+        f"gaps must hold booleans; got {type(value).__name__ if spec.dtype == 'object' else spec.dtype}. It is a mask "
+        "[B, U + 1], not a list of positions: start from False, and set gaps[b, u] = True."
+    )
 
 
 def _empty_integers(name: str, spec: Spec, value: object) -> HostArray:

@@ -14,7 +14,7 @@ from cupy_rnnt._core.specs import Spec, Specs, bytes_of
 from cupy_rnnt._losses.operation import Buffers, Needs, Operation
 
 
-def _check(specs: Specs, options: Options) -> None:
+def check(specs: Specs, options: Options) -> None:
     check_shapes(specs["logits"].shape, specs, options)
 
 
@@ -39,16 +39,6 @@ def _occupancy_results(problem: Problem) -> Specs:
     return {"occupancy": Spec((problem.batch, problem.max_frames, problem.width), problem.real)}
 
 
-def _path_results(problem: Problem) -> Specs:
-    frames = Spec((problem.batch, problem.target_columns), "int64")
-    return {"frames": frames, "scores": Spec((problem.batch,), problem.real)}
-
-
-def _alignment_results(problem: Problem) -> Specs:
-    results = _path_results(problem)
-    return {**results, "durations": results["frames"]}
-
-
 def needs(results: Callable[[Problem], Specs], always_weighs: bool = False) -> Needs:
     """The lattice, and these results."""
 
@@ -63,12 +53,6 @@ def _sum_paths(backend: Backend[Array, Lattice], problem: Problem, buffers: Buff
     backend.score(lattice, buffers.inputs["logits"])
     unused = () if problem.options.save else ("records", "factor")
     backend.sum_paths(lattice, {name: array for name, array in buffers.results.items() if name not in unused})
-
-
-def _best_paths(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
-    lattice = backend.lattice(problem, buffers.inputs)
-    backend.score(lattice, buffers.inputs["logits"])
-    backend.best_paths(lattice, buffers.results)
 
 
 def _describe_gradient(specs: Specs, options: Options) -> GradientProblem:
@@ -110,28 +94,15 @@ OCCUPANCY = Operation(
     inputs=("logits", *TRANSCRIPTS),
     options=LOSS_OPTIONS,
     outputs=("occupancy",),
-    check=_check,
+    check=check,
     describe=_describe,
     results=_occupancy_results,
     run=_sum_paths,
     needed_bytes=needs(_occupancy_results, always_weighs=True),
     returns_lattice=True,
 )
-ALIGN = replace(
-    OCCUPANCY,
-    name="alignment",
-    outputs=("frames", "scores", "durations"),
-    results=_alignment_results,
-    run=_best_paths,
-    needed_bytes=needs(_alignment_results),
-    returns_lattice=False,
-)
-# Only programs that users have saved call this one.
-ALIGN_WITHOUT_DURATIONS = replace(
-    ALIGN, name="align", outputs=("frames", "scores"), results=_path_results, waits="always"
-)
 LOSS = replace(
-    ALIGN,
+    OCCUPANCY,
     name="loss",
     options=("save", *LOSS_OPTIONS),
     outputs=("loss", "records", "factor"),
@@ -139,6 +110,7 @@ LOSS = replace(
     run=_sum_paths,
     needed_bytes=needs(_loss_results),
     backward=GRADIENT,
+    returns_lattice=False,
 )
 # The loss, and from the same sweep each emission's weight: the probability that a path uses it.
 POSTERIORS = replace(

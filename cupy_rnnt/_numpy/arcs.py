@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cupy_rnnt._core.graph import Arc, skewed
+from cupy_rnnt._core.graph import GAP, Arc, skewed
 from cupy_rnnt._numpy import ctc, pool
 from cupy_rnnt._numpy.lattice import Lattice
-from cupy_rnnt._numpy.rows import Floats, Indices
+from cupy_rnnt._numpy.rows import Floats
 
 
 class ScoredArc(NamedTuple):
@@ -33,7 +33,7 @@ class Trellis:
         self.max_frames, self.width = int(self.frame_counts.max()), int(self.ends.max()) + 1
         self.layout = skewed(graph, self.max_frames, self.width, self.batch)
         self.size: int = self.batch * self.layout.positions
-        arcs = [arc for arc in graph.arcs if max(arc.dt, 1) <= self.max_frames and arc.du < self.width]
+        arcs = [arc for arc in lattice.arcs if max(arc.dt, 1) <= self.max_frames and arc.du < self.width]
         self.margin = 1 + max((self.hop(arc)[0] for arc in arcs), default=0)  # Levels of -inf before the first.
         tables = np.empty((len(arcs), self.margin + self.layout.levels, self.size))
         self.arcs = [
@@ -58,28 +58,23 @@ class Trellis:
     def at_end(self, alpha: Floats) -> Floats:
         return alpha[np.arange(self.batch), self.frame_counts, self.ends]
 
-    def emitted_labels(self, lattice: Lattice) -> Indices:
-        """Return [arcs, B, W]: the position of the label that each arc emits from each node, or -1."""
-        labels = np.full((len(self.arcs), self.batch, self.width), -1)
-        for emitted, scored in zip(labels, self.arcs, strict=True):
-            if self.graph.ctc:
-                emitted += ctc.emissions(lattice.columns[: self.width // 2 + 1, self.group, 0], scored.arc.du)
-            elif scored.arc.du:
-                emitted[...] = np.arange(self.width)
-        return labels
-
     def _fill(self, lattice: Lattice, scored: ScoredArc) -> None:
         arc = scored.arc
         frames, width = self.max_frames + 1 - max(arc.dt, 1), self.width - arc.du
-        terms = [lattice.scores[index, self.group, :frames, ahead : ahead + width] for index, ahead in arc.terms]
-        bonus, scores = lattice.bonus(self.group, frames, arc.du > 0), scored.scores[:, :frames, :width]
+        b, t = np.arange(self.group.start, self.group.stop)[:, None, None], np.arange(frames)[:, None]
+        scores = scored.scores[:, :frames, :width]
         scored.levels.fill(-np.inf)
+        if arc == GAP:
+            scores[...] = lattice.gap_scores(b, t, np.arange(width))
+            return
+        terms = [lattice.scores[index, self.group, :frames, ahead : ahead + width] for index, ahead in arc.terms]
         # In the source's order; assignment would run its inner loop over the batch.
         join: np.ufunc = np.add if terms[1:] else np.positive
         join(*terms, out=scores, order="C")
-        if bonus is not None:
+        if (bonus := lattice.bonus(b, t, arc.du > 0)) is not None:
             np.add(scores, bonus, out=scores, order="C")
-        if arc.dt and not arc.may_end:  # Nothing leaves frame T, so only the entry to the end node needs closing.
+        if arc.dt and not (arc.may_end or lattice.problem.open_end):
+            # Nothing leaves frame T, so only the entry to the end node needs closing.
             b = np.flatnonzero((self.frame_counts >= arc.dt) & (self.ends >= arc.du))
             scores[b, self.frame_counts[b] - arc.dt, self.ends[b] - arc.du] = -np.inf
 

@@ -13,17 +13,19 @@ from cupy_rnnt._core.graph import skewed
 from cupy_rnnt._core.interfaces import Chunk, Device, Selection
 from cupy_rnnt._core.joiner import Joiner, Layer
 from cupy_rnnt._core.problem import Problem
-from cupy_rnnt._core.records import OCCUPANCY, SUM_SCALE, UTTERANCE, GradientProblem, record_size, tie_tolerance
+from cupy_rnnt._core.records import OCCUPANCY, SUM_SCALE, UTTERANCE, GradientProblem, record_size
 from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div
-from cupy_rnnt._numpy import additive, pool, records
+from cupy_rnnt._numpy import additive, ctc_paths, pool, records
 from cupy_rnnt._numpy import joiner as hidden_layer
 from cupy_rnnt._numpy.arcs import Trellis
+from cupy_rnnt._numpy.backtrace import backtrace
 from cupy_rnnt._numpy.gradient import gradient
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.ledger import NumpyLedger, SavedNumpyLedger
+from cupy_rnnt._numpy.rough import rough_frames
 from cupy_rnnt._numpy.rows import Floats, Rows
 from cupy_rnnt._numpy.score import score
-from cupy_rnnt._numpy.sweep import backtrace, sweep
+from cupy_rnnt._numpy.sweep import sweep
 
 # Utterances are swept together, to share NumPy's calls, until their lattices hold this many nodes.
 _GROUP_NODES = 1 << 20
@@ -33,6 +35,7 @@ class NumpyBackend:
     """Implements ``Backend``."""
 
     chunk_bytes = 16 << 20
+    piece_cells = 1 << 20
     summing_rows = 1
     reads_hidden = checks_first = writes_strided = True
 
@@ -64,8 +67,8 @@ class NumpyBackend:
         span = min(problem.span, labels + 1)
         rows = problem.rows if problem.packed else problem.batch * frames * span
         used = problem._replace(max_frames=frames, max_labels=labels, span=span, rows=rows)
-        # Of the padding beyond the longest utterance, only the scores are filled.
-        size = needed(used) + _score_bytes(problem) * (limits.cells(problem) - limits.cells(used))
+        # Of the padding beyond the longest utterance, only the scores are filled, if a lattice is stored at all.
+        size = min(needed(used) + _score_bytes(problem) * (limits.cells(problem) - limits.cells(used)), needed(problem))
         if size > (free := memory.available()):
             raise limits.TooLarge(size, free)
 
@@ -102,7 +105,7 @@ class NumpyBackend:
             if "records" in by_cell:
                 records.write(lattice, block, weights, by_cell["records"])
 
-        log_z = np.empty(problem.batch)
+        log_z, lattice.alpha = np.empty(problem.batch), None
         for group in _groups(problem, parts):
             log_z[group] = self._weigh(
                 lattice, group, write if by_cell or "occupancy" in results else None, best, parts
@@ -129,6 +132,8 @@ class NumpyBackend:
         """Return a group's log Z, and hand the weights of its emissions to ``use``, a block at a time."""
         trellis = Trellis(lattice, group, self.threads)
         paths = sweep(trellis, None if best else lattice.real, with_beta=use is not None)
+        if best:
+            lattice.keep_alpha(group, paths[0])
         log_z = trellis.at_end(paths[0])
         log_z[log_z.astype(lattice.real) == -np.inf] = -np.inf  # A loss that overflows its type counts as infinite.
         if use is not None:
@@ -139,18 +144,19 @@ class NumpyBackend:
             pool.for_each(records.blocks_of(trellis, parts), self.threads, task)
         return log_z
 
-    def best_paths(self, lattice: Lattice, results: Mapping[str, Floats]) -> None:
-        frames, scores = results["frames"], results["scores"]
-        durations = results["durations"] if "durations" in results else np.empty_like(frames)
-        frames[...] = durations[...] = -1
-        for group in _groups(lattice.problem):
-            trellis = Trellis(lattice, group, self.threads)
-            (alpha,) = sweep(trellis, None, with_beta=False)
-            scores[group] = trellis.at_end(alpha)
-            tolerance, labels = tie_tolerance(lattice.problem.real), trellis.emitted_labels(lattice)
-            backtrace(trellis, alpha, tolerance, labels, frames[group], durations[group])
-        scores[...] = lattice.reported(scores)
-        frames[~(scores > -np.inf)] = durations[~(scores > -np.inf)] = -1
+    def best_paths(self, lattice: Lattice, results: Mapping[str, Floats], is_swept: bool) -> None:
+        if not is_swept:
+            self.sum_paths(lattice, {}, best=True)
+        backtrace(lattice, results)
+
+    def ctc_paths(self, problem: Problem, inputs: Mapping[str, Floats], results: Mapping[str, Floats]) -> None:
+        ctc_paths.write(Lattice(problem, inputs), Rows(inputs["logits"]), results, self.threads)
+
+    def ctc_path_bytes(self, problem: Problem) -> int:
+        return ctc_paths.needed_bytes(problem)
+
+    def rough_frames(self, logits: Floats, labels: Floats) -> Floats:
+        return rough_frames(logits, labels, self.threads)
 
     def gradient(self, problem: GradientProblem, inputs: Mapping[str, Floats], out: Floats) -> None:
         if out.size:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from cupy_rnnt._core.graph import BLANK, LABEL
+from cupy_rnnt._core.graph import BLANK, GAP, LABEL
 from cupy_rnnt._core.interfaces import HostArray
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._numpy.rows import Floats, Indices
@@ -29,6 +29,10 @@ class Lattice:
         The emissions, without sigma and the delay penalty; -inf outside the live cells.
     norms : [2, B, T, W], or None if no record will need them
         A peak and an inverse sum: a cell's token softmax is exp(x - peak) * inverse_sum.
+    gaps : [B, at least U + 1] bool, or None
+        The label positions at which a best path may take the arc ``GAP``.
+    alpha : [B, T + 1, W], or None
+        The best path's score to each node, as the last sweep for maxima left it.
     """
 
     def __init__(self, problem: Problem, transcripts: Mapping[str, HostArray]) -> None:
@@ -39,6 +43,9 @@ class Lattice:
         labels = np.full((problem.batch, problem.max_labels + 1), -1, np.intp)
         labels[:, :most] = transcripts["targets"][:, :most]
         self.starts = transcripts["band_starts"].astype(np.intp) if problem.banded else None
+        self.gaps = transcripts.get("gaps")
+        self.arcs = problem.graph.arcs if self.gaps is None or problem.graph.ctc else (GAP, *problem.graph.arcs)
+        self.alpha: Floats | None = None
         self.bad = np.zeros(problem.batch, bool)
         if not problem.options.check:
             self._bound(labels, most)
@@ -66,6 +73,16 @@ class Lattice:
             wrong = (self.starts < 0) | (self.starts > problem.max_labels)
             self.bad |= (wrong & (np.arange(problem.max_frames) < frames[:, None])).any(axis=1)
             self.starts[wrong] = 0
+
+    def keep_alpha(self, group: slice, alpha: Floats) -> None:
+        """A group's alpha is as large as its longest utterance needs. The whole batch's is kept without a copy."""
+        problem, (batch, frames, width) = self.problem, alpha.shape
+        if batch == problem.batch:
+            self.alpha = alpha
+            return
+        if self.alpha is None:
+            self.alpha = np.zeros((problem.batch, self.frame_counts.max() + 1, self.label_counts.max() + 1))
+        self.alpha[group, :frames, :width] = alpha
 
     def reported(self, log_z: Floats) -> Floats:
         """Each log Z as the caller gets it: rounding must not lift a probability above 1."""
@@ -102,13 +119,21 @@ class Lattice:
         """The cells of live rows of a padded or banded layout."""
         return cells_of(self.problem, self.starts, rows)
 
-    def bonus(self, group: slice, frames: int, emits_label: bool) -> Floats | None:
-        """What sigma and the delay penalty add to an arc: one number, or [B, T, 1]."""
+    def bonus(self, b: Indices, t: Indices, emits_label: bool | NDArray[np.bool_]) -> Floats | None:
+        """What sigma and the delay penalty add to arcs that leave frame t. The arguments broadcast together."""
         options = self.problem.options
-        if not (emits_label and options.delay_penalty):
+        if not (options.delay_penalty and np.any(emits_label)):
             return np.array(-options.sigma) if options.sigma else None
-        middle = (self.frame_counts[group, None, None] - 1) / 2
-        return np.subtract(options.delay_penalty * (middle - np.arange(frames)[:, None]), options.sigma)
+        early = (self.frame_counts[b] - 1) / 2 - t
+        return np.subtract(options.delay_penalty * early * emits_label, options.sigma)
+
+    def gap_scores(self, b: Indices, t: Indices, u: Indices) -> Floats:
+        """The score of the arc ``GAP`` from these nodes. Like any arc, it leaves only live cells."""
+        assert self.gaps is not None
+        is_open = self.gaps[b, u] & (u <= self.label_counts[b]) & (t < self.frame_counts[b])
+        if self.starts is not None:
+            is_open &= (u >= self.starts[b, t]) & (u < self.starts[b, t] + self.problem.span)
+        return np.where(is_open, -self.problem.options.gap_penalty, -np.inf)
 
 
 def columns_of(problem: Problem, labels: Indices) -> Indices:

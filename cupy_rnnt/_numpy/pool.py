@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -87,6 +88,7 @@ def for_each(items: Sequence[Item], threads: int, task: Callable[[Item], None]) 
     try:
         work()
     finally:
+        collections.deque(remaining, maxlen=0)  # After Ctrl-C or an error, the helpers must find nothing left.
         for helper in helpers:
             if not helper.cancel():
                 helper.result()

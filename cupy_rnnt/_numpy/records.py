@@ -44,6 +44,8 @@ def emission_weights(
     least = -86.0 if real == np.float32 else -707.0
     floor = np.exp(np.full(1, least, real))
     for arc, _, scores in trellis.arcs:
+        if not arc.terms:
+            continue
         landing = after[:, arc.dt : arc.dt + before.shape[1], arc.du :]
         _, frames, width = landing.shape
         through = np.add(before[:, :frames, :width], scores[b, t][:, :frames, :width], order="C")

@@ -8,7 +8,7 @@ import numpy as np
 
 from cupy_rnnt._numpy import running_sum
 from cupy_rnnt._numpy.arcs import Trellis
-from cupy_rnnt._numpy.rows import Floats, Indices
+from cupy_rnnt._numpy.rows import Floats
 
 # Below this many nodes per level, the number of NumPy calls costs more than the arithmetic in them.
 _NARROW_LEVEL = 512
@@ -113,29 +113,3 @@ def _combiner(terms: Floats, real: np.dtype[np.generic] | None, narrow: bool) ->
         np.add(top, free, out)
 
     return combine
-
-
-def backtrace(
-    trellis: Trellis, alpha: Floats, tolerance: float, labels: Indices, frames: Indices, durations: Indices
-) -> None:
-    """Write each label's first frame and duration on the best path, walking back by the first arc that ties.
-
-    ``labels`` [arcs, B, W] says which label an arc from each node emits, or -1.
-    """
-    b = np.flatnonzero((trellis.at_end(alpha) > -np.inf) & (trellis.ends > 0))
-    t, u = trellis.frame_counts[b], trellis.ends[b]
-    steps = np.array([(scored.arc.dt, scored.arc.du) for scored in trellis.arcs], np.intp).reshape(-1, 2, 1)
-    dt, du = steps[:, 0], steps[:, 1]
-    while len(b):
-        exists = (t >= dt) & (u >= du) & (t - dt < trellis.max_frames)
-        from_t, from_u = (t - dt) * exists, (u - du) * exists
-        paths = alpha[b, from_t, from_u]
-        paths += [scored.scores[b, from_t[k], from_u[k]] for k, scored in enumerate(trellis.arcs)]
-        choice = (exists & (paths >= alpha[b, t, u] - tolerance)).argmax(axis=0)
-        t, u = t - dt[choice, 0], u - du[choice, 0]
-        label = labels[choice, b, u]
-        emits = label >= 0
-        place = b[emits], label[emits]
-        frames[place], durations[place] = t[emits], durations[place].clip(0) + dt[choice[emits], 0]
-        going = (u > 0) & (t >= 0)
-        b, t, u = b[going], t[going], u[going]

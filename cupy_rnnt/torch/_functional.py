@@ -196,13 +196,20 @@ def rnnt_align(
     topology: Topology = "regular",
     delay_penalty: float = 0.0,
     band_starts: Integers | None = None,
+    gaps: Integers | None = None,
+    gap_penalty: float = 0.0,
 ) -> Alignment:
     """:func:`cupy_rnnt.rnnt_align` for tensors. The result carries no gradient."""
     options = parse_options(
-        blank=blank, from_log_probs=from_log_probs, check=check, topology=topology, delay_penalty=delay_penalty
+        blank=blank,
+        from_log_probs=from_log_probs,
+        check=check,
+        topology=topology,
+        delay_penalty=delay_penalty,
+        gap_penalty=gap_penalty,
     )
     given = tensors(targets, logit_lengths, target_lengths, band_starts, logits=logits)
-    return Alignment(**_operators.align(_detached(given), options))
+    return Alignment(**_operators.paths(_with_gaps(given, gaps), options))
 
 
 def joint_rnnt_align(
@@ -223,6 +230,9 @@ def joint_rnnt_align(
     band_starts: Integers | None = None,
     band_width: int | None = None,
     chunk_bytes: int | None = None,
+    gaps: Integers | None = None,
+    gap_penalty: float = 0.0,
+    piece_frames: int | None = None,
 ) -> Alignment:
     """:func:`cupy_rnnt.joint_rnnt_align` for tensors. The result carries no gradient."""
     options = parse_options(
@@ -234,11 +244,13 @@ def joint_rnnt_align(
         delay_penalty=delay_penalty,
         band_width=band_width,
         chunk_bytes=chunk_bytes,
+        gap_penalty=gap_penalty,
+        piece_frames=piece_frames,
     )
     given = tensors(
         targets, logit_lengths, target_lengths, band_starts, **_model(encoder_out, predictor_out, weight, bias)
     )
-    return Alignment(**_operators.joint_align(_detached(given), _under_autocast(options, encoder_out)))
+    return Alignment(**_operators.joint_paths(_with_gaps(given, gaps), _under_autocast(options, encoder_out)))
 
 
 def ctc_align(
@@ -250,11 +262,13 @@ def ctc_align(
     blank: int,
     from_log_probs: bool = False,
     check: bool = True,
+    gaps: Integers | None = None,
+    gap_penalty: float = 0.0,
 ) -> Alignment:
     """:func:`cupy_rnnt.ctc_align` for tensors. The result carries no gradient."""
-    options = changed(parse_options(blank=blank, from_log_probs=from_log_probs, check=check), topology="ctc")
+    options = parse_options(blank=blank, from_log_probs=from_log_probs, check=check, gap_penalty=gap_penalty)
     given = tensors(targets, logit_lengths, target_lengths, logits=logits)
-    return Alignment(**_operators.align(_detached(given), options))
+    return Alignment(**_operators.paths(_with_gaps(given, gaps), changed(options, topology="ctc")))
 
 
 def rnnt_occupancy(
@@ -351,6 +365,11 @@ def _detached(given: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.detach() for name, tensor in given.items()}
 
 
+def _with_gaps(given: dict[str, Tensor], gaps: Integers | None) -> dict[str, Tensor]:
+    """An aligner's inputs."""
+    return _detached(given if gaps is None else {**given, "gaps": as_tensor("gaps", gaps)})
+
+
 def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
@@ -386,5 +405,6 @@ def as_tensor(name: str, value: Any) -> Tensor:
         return from_dlpack(value)
     array = dlpack.to_numpy(name, value)
     if array.dtype.kind not in "iufb":
-        raise TypeError(f"{name} must hold integers; got {value!r}. Pass a tensor or a list of integers.")
+        kind = "booleans" if name == "gaps" else "integers"
+        raise TypeError(f"{name} must hold {kind}; got {value!r}. Pass a tensor or a list of {kind}.")
     return torch.from_numpy(array.copy())

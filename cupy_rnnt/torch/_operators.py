@@ -12,7 +12,7 @@ from torch import Tensor
 from cupy_rnnt._core.options import LATER_OPTIONS, TYPES, Options, changed, plain_options
 from cupy_rnnt._core.specs import Spec
 from cupy_rnnt._cuda.backend import CudaBackend
-from cupy_rnnt._losses import additive, band, fused, stored
+from cupy_rnnt._losses import additive, aligners, band, fused, stored
 from cupy_rnnt._losses.operation import OPTIONAL_INPUTS, Operation, execute
 from cupy_rnnt.torch import _devices, _private
 
@@ -234,11 +234,11 @@ def _operator_for(operation: Operation[Any]) -> Operator:
 
 loss = _operator_for(stored.LOSS)
 posteriors = _operator_for(stored.POSTERIORS)
-align = _operator_for(stored.ALIGN)
-align_without_durations = _operator_for(stored.ALIGN_WITHOUT_DURATIONS)
+paths = _operator_for(aligners.PATHS)
 occupancy = _operator_for(stored.OCCUPANCY)
 joint_loss = _operator_for(fused.LOSS)
-joint_align = _operator_for(fused.ALIGN)
+joint_paths = _operator_for(aligners.JOINT_PATHS)
 joint_occupancy = _operator_for(fused.OCCUPANCY)
 additive_emissions = _operator_for(additive.EMISSIONS)
 band_starts = _operator_for(band.BAND_STARTS)
+released_aligners = {operation.name: _operator_for(operation) for operation in aligners.RELEASED}

@@ -77,6 +77,12 @@ def cupy_arrays():
         arrays = list(map(cupy.asarray, batch))
         best, true = cupy_rnnt.rnnt_align(*arrays, blank=0), cupy_rnnt.rnnt_align(*batch, blank=0)
         np.testing.assert_array_equal(best.frames.get(), true.frames)
+        long = make_batch(frames=300)  # Two stretches.
+        long[0], gaps = long[0][:, :, 0].copy(), np.eye(3, 4, dtype=bool)
+        best = cupy_rnnt.ctc_align(*map(cupy.asarray, long), blank=0, gaps=cupy.asarray(gaps), gap_penalty=3)
+        true = cupy_rnnt.ctc_align(*long, blank=0, gaps=gaps, gap_penalty=3)
+        for name, expected in vars(true).items():
+            np.testing.assert_allclose(getattr(best, name).get(), expected, rtol=1e-5)
         occupancy = cupy_rnnt.rnnt_occupancy(*arrays, blank=0).get()
         np.testing.assert_allclose(occupancy, cupy_rnnt.rnnt_occupancy(*batch, blank=0), atol=1e-5)
         single = make_batch(batch=1)  # CuPy would pass a NumPy array of one element by value.

@@ -397,12 +397,20 @@ def test_the_lattice_kernels_stay_inside_their_buffers(monkeypatch, side, family
     assert_right(fenced, batch)
     wild = {"logit_lengths": np.array([10, -1, 1, 9]), "targets": batch["targets"] + [[0], [0], [0], [2**40]]}
     assert np.isnan(loss_and_grad(fenced, batch | wild, check=False)[0]).tolist() == [True, True, False, True]
-    if family != "ctc":
+    gaps = np.arange(20).reshape(4, 5) % 3 == 0
+    if family == "ctc":
+        monkeypatch.setattr("cupy_rnnt._cuda.paths.stretch_of", lambda *sizes: 8)
+        monkeypatch.setattr(tuning, "CURRENT", tuning.Tuning(sweep_threads=32))
+        for given in (batch, batch | wild):
+            given = {**given, "gaps": gaps, "check": False}
+            np.testing.assert_array_equal(fenced.ctc_align(**given).frames, cupy_rnnt.ctc_align(**given).frames)
+    else:
         band = {"logits": batch["logits"][:, :, :3].copy(), "band_starts": np.tile(np.arange(9) // 3, (4, 1))}
         packed = {"logits": batch["logits"][~np.isnan(batch["logits"][..., 0])]}
         for layout in (batch, batch | band, batch | packed):
             assert_right(fenced, layout)
-            np.testing.assert_array_equal(fenced.rnnt_align(**layout).frames, cupy_rnnt.rnnt_align(**layout).frames)
+            found = (module.rnnt_align(**layout, gaps=gaps, gap_penalty=3).frames for module in (fenced, cupy_rnnt))
+            np.testing.assert_array_equal(*found)
             np.testing.assert_allclose(fenced.rnnt_occupancy(**layout), cupy_rnnt.rnnt_occupancy(**layout), atol=1e-5)
     monkeypatch.setattr(tuning, "CURRENT", tuning.Tuning(ring_bytes=0))
     assert_right(fenced, batch)

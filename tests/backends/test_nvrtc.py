@@ -27,6 +27,7 @@ ARCHITECTURES = [number for number in nvrtc.getSupportedArchs() if number >= 75]
 GRAPHS = {table: name for name, table in graph._FIXED.items()}
 GRAPHS |= {graph_of("tdt", (0, 1, 2, 3, 4)): "tdt", graph_of("multiblank", (2, 4, 8)): "multiblank"}
 BY_EMISSIONS = [graph for graph, name in GRAPHS.items() if name in ("regular", "tdt", "multiblank")]
+TRANSDUCERS = [graph for graph in GRAPHS if not graph.ctc]
 SUMS = ("float32", "float64")
 
 
@@ -47,8 +48,14 @@ def _each_activation(name, graphs=(None,)):
 VARIANTS = {
     "prepare": _variants("prepare", ["float32"], GRAPHS),
     "score": _variants("score", FLOAT_SIZES, GRAPHS) + _variants("score", ["float64"], BY_EMISSIONS, real="float32"),
-    "sweep": _variants("sweep", SUMS, GRAPHS) + _variants("sweep", SUMS, GRAPHS, viterbi=True),
-    "backtrace": _variants("backtrace", SUMS, GRAPHS),
+    "sweep": _variants("sweep", SUMS, GRAPHS) + _variants("sweep", SUMS, TRANSDUCERS, viterbi=True),
+    "backtrace": _variants("backtrace", SUMS, TRANSDUCERS, viterbi=True),
+    # For CTC's best path, and for the rough one.
+    **{
+        name: _variants(name, FLOAT_SIZES, [graph_of("ctc", ())]) + _variants(name, ["float32"], BY_EMISSIONS[:1])
+        for name in KERNELS
+        if name.startswith("frame_")
+    },
     "finish": _variants("finish", SUMS, GRAPHS),
     "gradient": _variants("gradient", FLOAT_SIZES) + _variants("gradient", ["float64"], real="float32"),
     # Of the topology, the additive joiner knows only the emissions.

@@ -10,7 +10,7 @@ import pytest
 
 import cupy_rnnt
 from cupy_rnnt._arrays import calls
-from cupy_rnnt._core import halves
+from cupy_rnnt._core import halves, paths
 from cupy_rnnt._core.interfaces import Chunk, Selection
 from cupy_rnnt._core.joiner import Joiner
 from cupy_rnnt._core.ledger import TILE
@@ -18,7 +18,7 @@ from cupy_rnnt._core.options import changed, parse_options
 from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._cuda.kernels import BLOCK
-from cupy_rnnt._losses import additive, fused, stored
+from cupy_rnnt._losses import additive, aligners, fused, stored
 from cupy_rnnt._losses.chunks import MODEL, Model
 from cupy_rnnt._losses.operation import described, execute
 from support import emulator, screen
@@ -32,6 +32,7 @@ pytestmark = pytest.mark.skipif("emulator" not in map(repr, all_backends()), rea
 LENGTHS = "targets", "logit_lengths", "target_lengths"
 OPTIONS = changed(parse_options(blank=0, reduction="none", check=False), save=True)
 SIDE = 130  # Times 2^24 utterances, it is past 2^31.
+GAPS = np.array([[False, True, False, False]])
 LAST_ROWS = 28  # Of a chunk of the fused joiner, only these are multiplied.
 
 
@@ -100,6 +101,14 @@ def exact(small):
     return small._replace(logits=small.logits.astype(np.float64))
 
 
+def assert_last_path(best, true):
+    labels = true.frames.shape[1]
+    for name in ("frames", "durations"):
+        assert best[name][-1].tolist() == getattr(true, name)[0].tolist() + [-1] * (best[name].shape[1] - labels)
+    assert_close(best["scores"][-1:], true.scores)
+    assert_close(best["label_scores"][-1:, :labels], true.label_scores)
+
+
 @pytest.mark.parametrize("banded", [False, True], ids=["padded", "band"])
 def test_rows_slots_labels_and_starts(banded):
     batch, small = 2**24, random_batch([6], [3], 5)
@@ -115,11 +124,8 @@ def test_rows_slots_labels_and_starts(banded):
     assert forward["weights"].reshape(batch, -1, 2)[-1].sum(axis=0) == pytest.approx([3, 6])
     occupancy = cupy_rnnt.rnnt_occupancy(*exact(small), blank=0, **band)
     assert_close(execute(stored.OCCUPANCY, backend, given, OPTIONS).results["occupancy"][corner(occupancy)], occupancy)
-    best = execute(stored.ALIGN, backend, given, OPTIONS).results
-    true = cupy_rnnt.rnnt_align(*exact(small), blank=0, **band)
-    for name in ("frames", "durations"):
-        assert best[name][-1].tolist() == getattr(true, name)[0].tolist() + [-1] * (SIDE - 3)
-    assert_close(best["scores"][-1:], true.scores)
+    best = execute(aligners.PATHS, backend, given | {"gaps": in_last(GAPS, batch, SIDE + 1)}, OPTIONS).results
+    assert_last_path(best, cupy_rnnt.rnnt_align(*exact(small), blank=0, gaps=GAPS, **band))
 
 
 def test_ctc():
@@ -129,6 +135,20 @@ def test_ctc():
     backend = backend_running(lambda name, count: [last_of(batch, count)])
     grad = gradient(backend, stored.LOSS, given, changed(OPTIONS, topology="ctc"))[1]
     assert_close(grad[corner(small.logits)], cupy_rnnt.ctc_loss_and_grad(*exact(small), blank=0, reduction="sum")[1])
+
+
+def test_ctcs_best_path(monkeypatch):
+    """In three stretches, each of two launches of the sweep."""
+    monkeypatch.setattr("cupy_rnnt._cuda.paths.stretch_of", lambda *sizes: 128)
+    batch, small = 2**24, random_batch([300], [3], 3)
+    small = small._replace(logits=small.logits[:, :, 0])
+    given = transcripts(small, batch, SIDE) | {"logits": in_last(small.logits, batch, 300, 3)}
+    given["gaps"], options = (
+        in_last(GAPS, batch, SIDE + 1),
+        changed(OPTIONS, topology="ctc", save=False, gap_penalty=1.0),
+    )
+    best = execute(aligners.PATHS, backend_running(lambda name, count: [last_of(batch, count)]), given, options).results
+    assert_last_path(best, cupy_rnnt.ctc_align(*exact(small), blank=0, gaps=GAPS, gap_penalty=1.0))
 
 
 @pytest.mark.parametrize(
@@ -242,14 +262,16 @@ def test_the_fused_joiners_frames_and_positions():
     given |= {name: in_last(getattr(small, name), batch, SIDE, 6) for name in MODEL[:2]}
     backend = backend_running(lambda name, count: [range(count) if count < batch else last_of(batch, count)])
     options = changed(OPTIONS, blank=-1, activation="tanh", from_log_probs=True)
-    problem, buffers = described(fused.ALIGN, backend.device, given, options)
+    problem, buffers = described(aligners.JOINT_PATHS, backend.device, given, options)
     model = Model(backend, problem, buffers)
     ledger = fused.open_ledger(model, buffers)
     ledger.screen(model.joiner, model.layer)
-    best = {"frames": emulator.sparse((batch, SIDE - 1), np.int64), "scores": emulator.sparse(batch, np.float32)}
-    backend.best_paths(ledger.lattice, best)
+    best = {name: backend.allocate(*spec) for name, spec in paths.piece_results(problem).items()}
+    backend.best_paths(ledger.lattice, best, is_swept=False)
     true = cupy_rnnt.joint_rnnt_align(*small.astype("f8"), blank=-1, activation="tanh", from_log_probs=True)
-    assert_close(best["scores"][-1:], true.scores)
+    assert_last_path(best, true)
+    assert_close(np.float32([best["label_arcs"][-1].sum() + best["blank_arcs"][-1].sum()]), true.scores)
+    assert best["entries"][-1, :6].tolist() == np.searchsorted(true.frames[0], np.arange(6)).tolist()
 
     joiner, cells = Joiner(given["encoder_out"], given["predictor_out"], "tanh", 0.5), np.arange(4)
     cells += (batch - 1) * SIDE * SIDE

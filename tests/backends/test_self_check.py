@@ -57,7 +57,7 @@ def test_every_kernel_is_launched_and_passes_in_both_types():
 @pytest.mark.parametrize(
     ("name", "right", "wrong", "reported"),
     [
-        ("backtrace", "frames[label] = t;", "frames[label] = t + (label == 33);", "alignment"),
+        ("backtrace", "frames[first_label + u] = t;", "frames[first_label + u] = t + (u == 33);", "alignment"),
         ("additive_weigh", "tokens / sums[index]", "1.001 * tokens / sums[index]", "additive joiner in float32"),
     ],
 )

@@ -13,7 +13,7 @@ from cupy_rnnt._core.options import CHECKS, Options
 PACKAGE = Path(cupy_rnnt.__file__).parent
 FILES = ("_arrays/functions.py", "_arrays/joiners.py", "*/_functional.py", "*/_modules.py", "*/_layers.py")
 CLASSES = {"RNNTLoss": "rnnt_loss", "JointRNNTLoss": "joint_rnnt_loss"}
-ARRAYS = {"band_starts", "seed", "grad_output", "out"}  # Keywords that are inputs, and not options.
+ARRAYS = {"band_starts", "gaps", "seed", "grad_output", "out"}  # Keywords that are inputs, and not options.
 
 
 def signatures():
@@ -45,8 +45,10 @@ def test_keywords_and_defaults_are_those_of_the_table(place):
 
 
 def test_every_public_option_is_offered_by_each_front_end():
+    """TensorFlow's has no aligner."""
     for folder in {"_arrays", "torch", *(folder for folder, _ in SIGNATURES)}:
-        assert {name for place in SIGNATURES if place[0] == folder for name in SIGNATURES[place]} >= set(CHECKS)
+        offered = {name for place in SIGNATURES if place[0] == folder for name in SIGNATURES[place]}
+        assert set(CHECKS) - offered == ({"gap_penalty", "piece_frames"} if folder == "tensorflow" else set())
 
 
 @pytest.mark.parametrize(

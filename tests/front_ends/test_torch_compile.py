@@ -9,6 +9,7 @@ import cupy_rnnt.torch as losses
 from cupy_rnnt._core.options import Options
 from cupy_rnnt._core.specs import Spec
 from cupy_rnnt._losses import fused
+from cupy_rnnt._losses.chunks import MODEL
 from cupy_rnnt.torch import _operators
 from cupy_rnnt.torch._functional import tensors as named
 from support.front_ends import all_backends
@@ -149,6 +150,31 @@ def test_alignment_and_evaluation_compile(batches):
             assert_near(compiled(*inputs), evaluate(*inputs))
 
 
+def gaps_of(inputs):
+    return torch.arange(inputs[1].shape[1], device=inputs[1].device).expand(inputs[1].shape[:2]) % 2 == 0
+
+
+class Aligners(torch.nn.Module):
+    def forward(self, *inputs):
+        gapped = {"blank": -1, "gaps": gaps_of(inputs), "gap_penalty": 0.5}
+        found = (
+            losses.rnnt_align(summed(*inputs), *inputs[4:], **gapped),
+            losses.ctc_align(inputs[0], *inputs[4:], **gapped),
+            losses.joint_rnnt_align(*inputs, **gapped, activation="tanh", piece_frames=3),
+        )
+        return tuple(x for best in found for x in (best.frames, best.scores, best.durations, best.label_scores))
+
+
+def test_gaps_and_pieces_compile_and_export(batches):
+    compiled = torch.compile(Aligners(), fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch.no_grad():
+        for inputs in batches[:2]:
+            torch.testing.assert_close(compiled(*inputs), Aligners()(*inputs))
+        torch.testing.assert_close(
+            torch.export.export(Aligners(), tuple(inputs)).module()(*inputs), Aligners()(*inputs)
+        )
+
+
 def test_a_compiled_step_still_checks_its_labels(batches):
     compiled = assert_compiles_once(STEPS["ctc"], batches[:1])
     batches[0][4][1, 0] = 99
@@ -185,8 +211,14 @@ def every_call(inputs):
     losses.rnnt_occupancy(logits[:, :, :3], *transcripts, blank=-1, band_starts=starts)
     losses.ctc_align(inputs[0], *transcripts, blank=-1)
     losses.joint_rnnt_align(*inputs, blank=-1, activation="tanh")
+    losses.joint_rnnt_align(*inputs, blank=-1, activation="tanh", gaps=gaps_of(inputs), piece_frames=3)
+    model = {name: tensor.detach() for name, tensor in zip(MODEL, inputs, strict=False)}
+    _operators.released_aligners["joint_alignment"](named(*transcripts, **model), Options(blank=-1))
     for check in (True, False):
-        _operators.align_without_durations(named(*transcripts, logits=logits.detach()), Options(blank=-1, check=check))
+        for name in ("align", "alignment"):
+            _operators.released_aligners[name](
+                named(*transcripts, logits=logits.detach()), Options(blank=-1, check=check)
+            )
         _operators.posteriors(named(*transcripts, logits=logits), Options(blank=-1, check=check))
     losses.rnnt_loss(logits, *transcripts, blank=-1, check=False)
     losses.rnnt_align(logits, *transcripts, blank=-1, check=False)

@@ -28,12 +28,17 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 every_topology = pytest.mark.parametrize("topology", TOPOLOGIES.values(), ids=TOPOLOGIES)
 
 
-def assert_aligned(backend, batch, **options):
-    expected = by_enumeration(*batch, **options)
-    alignment = backend.rnnt_align(*batch, **options)
+def assert_path(alignment, expected):
     np.testing.assert_array_equal(alignment.frames, expected.frames, strict=True)
     np.testing.assert_array_equal(alignment.durations, expected.durations, strict=True)
     assert_close(alignment.scores, expected.scores)
+    assert_close(alignment.label_scores, expected.label_scores)
+
+
+def assert_aligned(backend, batch, **options):
+    expected = by_enumeration(*batch, **options)
+    alignment = backend.rnnt_align(*batch, **options)
+    assert_path(alignment, expected)
     occupancy = backend.rnnt_occupancy(*batch, **options)
     assert_close(occupancy, expected.occupancy)
     assert not occupancy[expected.occupancy == 0].any()
@@ -49,10 +54,68 @@ def test_random_problems_match_enumeration(backend, topology, layout):
         assert_aligned(backend, batch, **options)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@every_topology
+def test_gaps_match_enumeration(backend, topology, layout):
+    rng, used = np.random.default_rng([2, list(TOPOLOGIES.values()).index(topology), LAYOUTS.index(layout)]), 0
+    for _ in range(6):
+        batch, options = random_problem(rng, topology, layout, np.float32)
+        gaps = rng.random((len(batch.targets), batch.targets.shape[1] + 1)) < 0.5
+        gapped = {**options, "gaps": gaps, "gap_penalty": rng.choice([0.25, 1.25, 2.75])}
+        expected = by_enumeration(*batch, **gapped)
+        assert_path(backend.rnnt_align(*batch, **gapped), expected)
+        used += (expected.scores > by_enumeration(*batch, **options).scores).sum()
+    assert used
+
+
+@every_topology
+@pytest.mark.parametrize(("frames", "count"), [(3, 6), (7, 2)], ids=["by frame", "by label"])
+def test_a_gap_ties_as_a_blank_of_one_frame(backend, topology, frames, count):
+    topology = topology if isinstance(topology, str) else dataclasses.replace(topology, sigma=0)
+    batch = random_batch([frames] * 6, [count, count - 1] * 3, 6, blank=-1, topology=topology)
+    batch.logits[...] = np.where(batch.logits > 0, -1, 0)
+    gaps = np.random.default_rng(0).random((count + 1, 6)).T < 0.5  # Not contiguous.
+    options = {"blank": -1, "topology": topology, "from_log_probs": True, "gaps": gaps}
+    assert_path(backend.rnnt_align(*batch, **options), by_enumeration(*batch, **options))
+
+
+@pytest.mark.parametrize("width", [4, 6], ids=["as the logits", "as the targets"])
+def test_gaps_may_be_a_list_as_wide_as_either_input(backend, width):
+    batch = ragged_batch()
+    batch, gaps = batch._replace(targets=np.pad(batch.targets, ((0, 0), (0, 2)))), [[True, False] * (width // 2)] * 3
+    assert_path(backend.rnnt_align(*batch, blank=0, gaps=gaps), by_enumeration(*batch, blank=0, gaps=gaps))
+    assert backend.rnnt_align(*random_batch([], [], 4), blank=0, gaps=[]).label_scores.shape == (0, 0)
+
+
+@pytest.mark.parametrize("name", ["rnnt_align", "ctc_align", "joint_rnnt_align"])
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"gaps": np.ones((3, 3), bool)}, ValueError, r"gaps must have shape \[B, U \+ 1\] = \(3, 4\); got \(3, 3\)"),
+        ({"gaps": np.ones(4, bool)}, ValueError, r"gaps must have shape .* got \(4,\)"),
+        ({"gaps": [[0, 1, 2, 3]] * 3}, TypeError, "gaps must hold booleans; got int64"),
+        ({"gaps": "ends"}, TypeError, "gaps must hold booleans"),
+        ({"gap_penalty": -1}, ValueError, "gap_penalty must be finite and not negative; got -1"),
+    ],
+)
+def test_wrong_gaps_are_refused(backend, name, options, error, message):
+    logits, *transcripts = ragged_batch()
+    floats = {"rnnt_align": [logits], "ctc_align": [logits[:, :, 0]]}.get(name)
+    if floats is None:
+        floats, options = [logits[:, :, 0], logits[:, 0], np.eye(7), None], {**options, "activation": "tanh"}
+    with pytest.raises(error, match=message):
+        getattr(backend, name)(*floats, *transcripts, blank=0, **options)
+
+
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 def test_float_types(backend, dtype):
     alignment, occupancy = assert_aligned(backend, ragged_batch(dtype), blank=0)
-    assert alignment.scores.dtype == occupancy.dtype == (np.float64 if dtype == np.float64 else np.float32)
+    assert (
+        alignment.scores.dtype
+        == alignment.label_scores.dtype
+        == occupancy.dtype
+        == (np.float64 if dtype == np.float64 else np.float32)
+    )
 
 
 @pytest.mark.parametrize(("columns", "positions"), [(3, 7), (6, 4)])
@@ -130,11 +193,11 @@ def test_a_planted_path_is_found(backend, frames, count):
 def test_an_utterance_with_no_path_or_a_nan(backend, value, score):
     batch = ragged_batch()
     expected = by_enumeration(*batch, blank=0)
-    expected.frames[1], expected.scores[1] = -1, score
+    expected.frames[1] = expected.durations[1] = -1
+    expected.scores[1] = expected.label_scores[1, 0] = score
     batch.logits[1, 2] = value
     alignment, occupancy = backend.rnnt_align(*batch, blank=0), backend.rnnt_occupancy(*batch, blank=0)
-    np.testing.assert_array_equal(alignment.frames, expected.frames)
-    assert_close(alignment.scores, expected.scores)
+    assert_path(alignment, expected)
     expected.occupancy[1][is_live(batch)[1]] = np.nan if np.isnan(score) else 0
     assert_close(occupancy, expected.occupancy)
 

@@ -4,6 +4,8 @@ import math
 import re
 import subprocess
 import sys
+import threading
+import time
 import tracemalloc
 from unittest import mock
 
@@ -14,6 +16,7 @@ import torch
 import cupy_rnnt
 from cupy_rnnt import TDT, MultiBlank
 from cupy_rnnt._core import limits, memory
+from cupy_rnnt._numpy import pool
 from cupy_rnnt.compat import k2
 from support import python_path
 from support.expectations import assert_enumerated
@@ -30,7 +33,6 @@ CALLS = {
     "joint_rnnt_loss": "fused",
     "joint_rnnt_loss_and_grad": "fused",
     "joint_rnnt_align": "fused",
-    "ctc_align": "ctc",
     "additive_rnnt_loss": "additive",
     "additive_rnnt_loss_and_grad": "additive",
     "choose_band_starts": "additive",
@@ -39,7 +41,7 @@ CALLS = {
 each_call = pytest.mark.parametrize("name", CALLS)
 
 
-def call(module, name, frames, labels, batch=1):
+def call(module, name, frames, labels, batch=1, **more):
     """Call a function on inputs that are small beside its lattice."""
     library = np if module is cupy_rnnt else torch
 
@@ -54,12 +56,12 @@ def call(module, name, frames, labels, batch=1):
         "ctc": (sides[:1], {} if name == "ctc_align" else {"reduction": "sum"}),
         "fused": ([*sides, floats(2, 2), None], {"activation": "relu", "chunk_bytes": 1 << 20}),
         "additive": (sides, {"band_width": 5} if name == "choose_band_starts" else {}),
-    }[CALLS[name]]
+    }["ctc" if name == "ctc_align" else CALLS[name]]
     transcripts = np.ones((batch, labels), np.int8), [frames] * batch, [labels] * batch
     if library is torch:
         given[0].requires_grad_(name.endswith("_and_grad"))
         name = name.removesuffix("_and_grad")
-    return getattr(module, name)(*given, *transcripts, blank=0, **options)
+    return getattr(module, name)(*given, *transcripts, blank=0, **options, **more)
 
 
 def peak_of(function):
@@ -85,6 +87,53 @@ def test_a_lattice_that_cannot_fit_is_refused_before_it_is_filled(monkeypatch, m
     peak = peak_of(lambda: messages.append(refusal(lambda: call(module, name, 45000, 9000))))
     assert re.search(r"B = 1, T = 45000 and U = 9000 needs about \d\d\.\d+ GB, but only 8\.00 GB", messages[0])
     assert peak < 2e7
+
+
+def test_the_certified_aligners_refusal_names_the_search(monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda: 8e9)
+    assert "piece_frames" in refusal(lambda: call(cupy_rnnt, "joint_rnnt_align", 45000, 9000))
+
+
+LONG_CALLS = {"ctc_align": {}, "joint_rnnt_align": {"piece_frames": 64}}
+
+
+@pytest.mark.parametrize("name", LONG_CALLS)
+def test_the_long_aligners_need_no_lattice_even_for_their_padding(monkeypatch, name):
+    monkeypatch.setattr(memory, "available", lambda: 3e7)
+    frames, labels, options = [5000, 0], [1000, 0], LONG_CALLS[name]
+    floats = [np.zeros((2, 20000, 2), "f4")]
+    if name != "ctc_align":
+        floats, options = [*floats, floats[0][:, :2001], np.eye(2, dtype="f4"), None], {**options, "activation": "relu"}
+    given, found = (*floats, np.ones((2, 2000), int), frames, labels), []
+    assert peak_of(lambda: found.append(getattr(cupy_rnnt, name)(*given, blank=0, **options))) < 3e7
+    assert found[0].scores[0] == pytest.approx((5000 + 1000 * (name != "ctc_align")) * math.log(0.5))
+
+
+@pytest.mark.parametrize("name", LONG_CALLS)
+def test_the_long_aligners_refuse_at_once_what_even_they_cannot_hold(monkeypatch, name):
+    monkeypatch.setattr(memory, "available", lambda: 1e7)
+    assert "T = 1000000 and U = 200000" in refusal(lambda: call(cupy_rnnt, name, 10**6, 200000, **LONG_CALLS[name]))
+
+
+def test_a_piece_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda: 1e8)
+    assert "smaller piece_frames" in refusal(lambda: call(cupy_rnnt, "joint_rnnt_align", 9000, 2000, piece_frames=9000))
+
+
+def test_ctrl_c_leaves_the_other_threads_nothing_more_to_do():
+    done, started = [], threading.Event()
+
+    def task(item):
+        if threading.current_thread() is threading.main_thread():
+            assert started.wait(60)
+            raise KeyboardInterrupt
+        started.set()
+        time.sleep(0.01)
+        done.append(item)
+
+    with pytest.raises(KeyboardInterrupt):
+        pool.for_each(range(300), 2, task)
+    assert 0 < len(done) < 299
 
 
 def test_the_k2_losses_refuse_it_too(monkeypatch):

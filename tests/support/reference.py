@@ -1,5 +1,6 @@
 """Slow float64 definitions of the transducer losses, which share no code with the package."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class Expected(NamedTuple):
     scores: np.ndarray  # [B], of the best paths.
     frames: np.ndarray  # [B, U], of the best paths.
     durations: np.ndarray  # [B, U], of their labels' arcs.
+    label_scores: np.ndarray  # [B, U], of their labels.
     occupancy: np.ndarray  # [B, T, U + 1]
 
 
@@ -88,18 +90,19 @@ def _preference(path):
     return -score, [(arc.end[1] - u, arc.end[0] - t) for (t, u), arc in reversed(steps)]
 
 
-def _enumerate(cells, labels, blank, topology, from_log_probs, fastemit_lambda, delay_penalty, clamp):
-    """One utterance, from its [T, U + 1, V] live cells."""
+def _enumerate(cells, labels, blank, topology, from_log_probs, fastemit_lambda, delay_penalty, clamp, gaps):
+    """One utterance, from its [T, U + 1, V] live cells, and the score of passing each of them in a gap."""
     frames, tokens = len(cells), _token_count(cells.shape[-1], topology)
     heads = [slice(tokens), slice(tokens, None)] if tokens < cells.shape[-1] else [slice(None)]
     log_probs = cells if from_log_probs else np.concatenate([_log_softmax(cells[..., head]) for head in heads], -1)
 
     def arcs_from(t, u):
-        return _arcs(t, u, frames, labels, blank % tokens, tokens, topology, delay_penalty)
+        gap = [_Arc((t + 1, u), [], gaps[t, u])] if t < frames else []
+        return gap + _arcs(t, u, frames, labels, blank % tokens, tokens, topology, delay_penalty)
 
     paths = list(_paths(log_probs, (0, 0), (frames, len(labels)), arcs_from))
     if not paths:
-        return Expected(np.inf, np.zeros(cells.shape), -np.inf, -1, -1, 0)
+        return Expected(np.inf, np.zeros(cells.shape), -np.inf, -1, -1, -np.inf, 0)
     best_score, best_steps = min(paths, key=_preference)
     total = sum(np.exp(score - best_score) for score, _ in paths)
     counts, label_counts = np.zeros(cells.shape), np.zeros(cells.shape)
@@ -119,7 +122,8 @@ def _enumerate(cells, labels, blank, topology, from_log_probs, fastemit_lambda, 
         grad[..., :tokens] = grad[..., :tokens].clip(-clamp, clamp)
     emitted = [t for (t, u), arc in best_steps if arc.end[1] > u]
     taken = [arc.end[0] - t for (t, u), arc in best_steps if arc.end[1] > u]
-    return Expected(-best_score - np.log(total), grad, best_score, emitted, taken, counts[..., :tokens].sum(-1))
+    heard = [log_probs[t, u, label] for u, (t, label) in enumerate(zip(emitted, labels, strict=True))]
+    return Expected(-best_score - np.log(total), grad, best_score, emitted, taken, heard, counts[..., :tokens].sum(-1))
 
 
 def _row_numbers(shape, logit_lengths, target_lengths, band_starts):
@@ -148,6 +152,8 @@ def by_enumeration(
     delay_penalty=0.0,
     clamp=None,
     band_starts=None,
+    gaps=None,
+    gap_penalty=0.0,
 ):
     """List every path of tiny padded, packed or banded logits, and return an ``Expected``."""
     logits, targets = np.asarray(logits).astype(np.float64), np.asarray(targets)
@@ -160,17 +166,41 @@ def by_enumeration(
         np.zeros(batch),
         np.full((batch, columns), -1),
         np.full((batch, columns), -1),
+        np.zeros((batch, columns)),
         np.zeros((batch, most_frames, width)),
     )
     rows = np.concatenate([logits.reshape(-1, logits.shape[-1]), np.full((1, logits.shape[-1]), -np.inf)])
     for b, numbers in enumerate(_row_numbers(logits.shape, logit_lengths, target_lengths, band_starts)):
         labels = targets[b, : target_lengths[b]].tolist()
-        one = _enumerate(rows[numbers], labels, blank, topology, from_log_probs, fastemit_lambda, delay_penalty, clamp)
+        is_gap = (numbers >= 0) & (gaps is not None and np.asarray(gaps)[b, : len(labels) + 1])
+        options = from_log_probs, fastemit_lambda, delay_penalty, clamp, np.where(is_gap, -gap_penalty, -np.inf)
+        one = _enumerate(rows[numbers], labels, blank, topology, *options)
+        result.label_scores[b, : len(labels)] = one.label_scores
         result.losses[b], result.scores[b] = one.losses, one.scores
         result.grad.reshape(-1, logits.shape[-1])[numbers[numbers >= 0]] = one.grad[numbers >= 0]
         result.frames[b, : len(labels)], result.durations[b, : len(labels)] = one.frames, one.durations
         result.occupancy[b, : len(numbers), : len(labels) + 1] = one.occupancy
     return result
+
+
+def best_score(cells, labels, *, blank, topology="regular", delay_penalty=0.0, gaps=(), gap_penalty=0.0, spans=None):
+    """The best path's score through one utterance's logits [T, U + 1, V], one arc at a time.
+
+    With ``spans``, each label's frame and duration, only the paths that emit the labels there count.
+    """
+    frames, tokens = len(cells), _token_count(cells.shape[-1], topology)
+    heads = [cells[..., :tokens], cells[..., tokens:]]
+    log_probs = np.concatenate([_log_softmax(head.astype(np.float64)) for head in heads if head.shape[-1]], -1)
+    best = {(0, 0): 0.0}
+    for t, u in itertools.product(range(frames), range(len(labels) + 1)):
+        if (t, u) not in best:
+            continue
+        gap = [_Arc((t + 1, u), [], -gap_penalty)] * bool(len(gaps) and gaps[u])
+        for arc in gap + _arcs(t, u, frames, labels, blank % tokens, tokens, topology, delay_penalty):
+            if spans is None or arc.end[1] == u or spans[u] == (t, arc.end[0] - t):
+                score = best[t, u] + arc.bonus + sum(log_probs[t][use] for use in arc.uses)
+                best[arc.end] = max(best.get(arc.end, -np.inf), score)
+    return best.get((frames, len(labels)), -np.inf)
 
 
 def by_recursion(
