@@ -61,10 +61,6 @@ DEVICE unsigned dropout_key(const Joiner& joiner, int b, int t, int u) {
     return mix(mix(mix(seeded + b) + t) + u);
 }
 
-DEVICE real dropout_factor(const Joiner& joiner, unsigned key, int h) {
-    return key * multiplier_of(joiner, h) >= cutoff_of(joiner, h) ? real(joiner.keep_scale) : 0;
-}
-
 DEVICE bool has_no_upstream(const Joiner& joiner, int b) {
     return joiner.upstream && joiner.upstream[b * joiner.upstream_stride] == 0;
 }

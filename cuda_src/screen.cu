@@ -73,7 +73,7 @@ DEVICE bool load(Slab& slab, const Batch& batch, const Joiner& joiner, const Lay
 struct Sums { real logits[SCREEN_FRAMES][EMISSIONS], squares[SCREEN_FRAMES]; };
 
 DEVICE real hidden_of_factors(real product_plus_one) {
-    return real(LOGISTIC_OFFSET) + real(LOGISTIC_GAIN) * __fdividef(1, product_plus_one);
+    return fmaf(LOGISTIC_GAIN, __fdividef(1, product_plus_one), LOGISTIC_OFFSET);
 }
 
 // Unless it rounds the hidden layer, it leaves out the dropout's scale.
