@@ -143,5 +143,7 @@ def table(only: str = "") -> str:
     for hot in (hot for hot in HOT if only.lower() in hot.title.lower()):
         for architecture in ARCHITECTURES:
             registers, spilled, widest, instructions = count(hot, architecture)
-            lines.append(f"| {hot.title} | sm_{architecture} | {registers} | {spilled} | {widest} | {instructions:.1f} |")
+            lines.append(
+                f"| {hot.title} | sm_{architecture} | {registers} | {spilled} | {widest} | {instructions:.1f} |"
+            )
     return "\n".join(lines) + "\n"

@@ -145,6 +145,7 @@ def _gradients(backend: Backend[Array, Lattice], problem: _Backward, buffers: Bu
     shapes |= {"weight": weight.shape, "bias": (backend.summing_rows, weight.shape[0])}
     wanted = [name for name, want in zip(MODEL, forward.options.wanted, strict=True) if want]
     totals = _zeros(backend, {name: shapes[name] for name in wanted}, forward.real)
+    spare: Array | None = None
     for chunk in model.chunks(ledger.mattering):
         bias_inputs, d_logits = ledger.differentiate(chunk), chunk.logits
         if "weight" in totals:
@@ -152,10 +153,11 @@ def _gradients(backend: Backend[Array, Lattice], problem: _Backward, buffers: Bu
         if "bias" in totals:  # A matmul sums the rows several times faster than a reduction.
             device.add_matmul(bias_inputs.swapaxes(0, 1), d_logits, totals["bias"])
         if "encoder_out" in totals or "predictor_out" in totals:
-            d_hidden = device.empty(chunk.hidden.shape, model.problem.dtype) if backend.reads_hidden else chunk.hidden
+            if backend.reads_hidden and spare is None:  # The first chunk is the largest.
+                spare = device.empty(chunk.hidden.shape, model.problem.dtype)
+            d_hidden = chunk.hidden if spare is None else spare[: chunk.hidden.shape[0]]
             device.matmul(d_logits, weight, d_hidden)
             backend.unjoin(joiner, chunk, d_hidden, totals.get("encoder_out"), totals.get("predictor_out"))
-            del d_hidden  # Before the next chunk makes its own.
     ledger.rescale(totals)
     for name, total in totals.items():
         index = (0, slice(forward.classes)) if name == "bias" else slice(specs[name].shape[0])

@@ -21,7 +21,7 @@ from cupy_rnnt._numpy.arcs import Trellis
 from cupy_rnnt._numpy.backtrace import backtrace
 from cupy_rnnt._numpy.gradient import gradient
 from cupy_rnnt._numpy.lattice import Lattice
-from cupy_rnnt._numpy.ledger import NumpyLedger, SavedNumpyLedger
+from cupy_rnnt._numpy.ledger import CHUNK_BYTES, NumpyLedger, SavedNumpyLedger
 from cupy_rnnt._numpy.rough import rough_frames
 from cupy_rnnt._numpy.rows import Floats, Rows
 from cupy_rnnt._numpy.score import score
@@ -34,8 +34,8 @@ _GROUP_NODES = 1 << 20
 class NumpyBackend:
     """Implements ``Backend``."""
 
-    chunk_bytes = 16 << 20
     piece_cells = 1 << 20
+    chunk_bytes = CHUNK_BYTES
     summing_rows = 1
     reads_hidden = checks_first = writes_strided = True
 

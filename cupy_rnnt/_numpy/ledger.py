@@ -12,6 +12,7 @@ from cupy_rnnt._core.interfaces import Chunk, Counts, Selection
 from cupy_rnnt._core.joiner import Joiner, Layer
 from cupy_rnnt._core.ledger import LARGEST_LOSS, MATTERS, PICKED, UNSCORED, UNSURE, sections_of, threshold_of
 from cupy_rnnt._core.problem import Problem
+from cupy_rnnt._core.specs import ceil_div
 from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.gradient import gradient
 from cupy_rnnt._numpy.lattice import Lattice, cells_of, columns_of
@@ -19,6 +20,8 @@ from cupy_rnnt._numpy.records import fill_pairs
 from cupy_rnnt._numpy.rows import Floats, Indices, Rows
 from cupy_rnnt._numpy.score import log_softmax, normalisers
 from cupy_rnnt._numpy.screen import screen
+
+CHUNK_BYTES = 16 << 20
 
 SumPaths = Callable[[Lattice, Mapping[str, Floats], bool, int], Floats]
 
@@ -60,10 +63,16 @@ class NumpyLedger(_Sections):
         return self.lattice.live(positions).reshape(self.marks.shape)
 
     def screen(self, joiner: Joiner[Floats], layer: Layer[Floats]) -> None:
-        self.parts = 3  # Beside a joiner worth screening, a sweep's calls are cheap.
+        self.parts = self._parts()
         sure = screen(self.lattice, joiner, layer, self.threads)
         bounded = 0 if self.problem.options.from_log_probs else UNSCORED  # Raw scores need no softmax, so are exact.
         np.multiply(self._live(), np.where(sure, bounded, UNSCORED | UNSURE).astype(np.uint8)[:, None], out=self.marks)
+
+    def _parts(self) -> int:
+        """A sweep may take the memory of a chunk, since the two never meet. Beyond that, its calls are cheap."""
+        problem = self.problem
+        tables = 8 * (len(problem.graph.arcs) + 2) * problem.batch * problem.max_frames * problem.width
+        return min(max(ceil_div(tables, problem.options.chunk_bytes or CHUNK_BYTES), 1), 3)
 
     def take_live(self) -> Selection[Floats]:
         return self.select(self._live())

@@ -18,6 +18,7 @@ from cupy_rnnt._numpy.dropout import Mask, Words
 from cupy_rnnt._numpy.rows import Floats, Indices
 
 _BLAS_COLUMNS = 8  # A matmul with fewer columns than this takes longer.
+_BLOCKS_AT_ONCE = 4  # These passes are so short that, on one block, threads would queue for the GIL.
 
 
 class Patch(NamedTuple):
@@ -67,20 +68,24 @@ def _of_logistic(joiner: Joiner[Floats], patch: Patch, form: Logistic) -> Floats
         return plain + _of_logistic(joiner, patch, form)
     a, c = np.exp(form.rate * patch.encoder), np.exp(-form.rate * patch.predictor)
     numerators = form.gain * c
+    if joiner.drops:
 
-    def fill(block: slice, out: Floats) -> None:
-        np.divide(numerators[block, None], np.add(a, c[block, None], out=out), out=out)
-        if joiner.drops and form.offset:
+        def fill(block: slice, out: Floats) -> None:
+            np.divide(numerators[block, None], np.add(a, c[block, None], out=out), out=out)
             out += form.offset
 
-    found = _dot(joiner, patch, fill)
-    return found if joiner.drops else found + form.offset * patch.weights.sum(axis=2)[:, None]
+        return _dot(joiner, patch, fill)
+    # All but the reciprocal moves into the weights.
+    folded = patch._replace(weights=patch.weights * numerators[:, None])
+    found = _dot(joiner, folded, lambda block, out: np.divide(1, np.add(a, c[block, None], out=out), out=out))
+    found += form.offset * patch.weights.sum(axis=2)[:, None]
+    return found
 
 
 def _dot(joiner: Joiner[Floats], patch: Patch, fill: Callable[[slice, Floats], object]) -> Floats:
     """``fill`` writes the hidden layer [positions, frames, units] of a block of positions, before dropout."""
     (positions, emissions, size), frames, real = patch.weights.shape, len(patch.encoder), patch.encoder.dtype
-    blocks = pool.blocks(positions, frames * size)
+    blocks = pool.blocks(positions, frames * size // _BLOCKS_AT_ONCE)
     buffer = np.empty((blocks[0].stop, frames, size), real)
     mask = Mask(joiner, patch.units, len(buffer) * frames) if joiner.drops else None
     one_by_one = emissions <= 3  # Then a product with each vector is faster than one with their matrix.

@@ -17,7 +17,7 @@ from cupy_rnnt._numpy.products import Patch, products
 from cupy_rnnt._numpy.rows import Floats, Indices
 from cupy_rnnt._numpy.score import shifted_sums
 
-_TASK_CELLS = 1 << 13
+_TASK_CELLS = 1 << 14
 
 
 class _Area(NamedTuple):

@@ -100,7 +100,8 @@ class Operator:
         schema = f"{name}({', '.join(arguments)}) -> " + (f"({results})" if self.outputs[1:] else results)
         tags = (torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits)
         _LIBRARY.define(schema, tags=tags)  # type: ignore[no-untyped-call]
-        _LIBRARY.impl(name, self._real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        real = _private.untraced(self._real)  # After a graph break at the operator, the compiler would trace into it.
+        _LIBRARY.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         torch.library.register_fake(f"cupy_rnnt::{name}", self._fake, lib=_LIBRARY)
         torch.library.register_autograd(
             f"cupy_rnnt::{name}", self._flat_backward, setup_context=self._flat_setup, lib=_LIBRARY

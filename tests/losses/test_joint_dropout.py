@@ -75,7 +75,7 @@ def test_the_mask_does_not_depend_on_the_padding_or_the_chunks(backend):
     np.testing.assert_array_equal(kept(backend, (2, 4, 2, 9), 0.5, 1, chunk_bytes=300), larger[:2, :4, :2, :9])
 
 
-@pytest.mark.parametrize("dropout", [0.01, 0.1, 0.5, 0.9])
+@pytest.mark.parametrize("dropout", [0.001, 0.01, 0.1, 0.5, 0.9])
 def test_the_rate_holds_overall_and_along_every_axis(dropout):
     dropped = ~kept(NUMPY, (8, 16, 8, 256), dropout, 0)
     for axes in [(0, 1, 2, 3), (3,), *itertools.combinations(range(4), 3)]:
@@ -94,6 +94,19 @@ def test_neighbouring_units_cells_and_seeds_are_independent():
     for other in others:
         assert abs((first == other).mean() - 0.5) < 5 * 0.5 / np.sqrt(first.size)
     assert len(np.unique(first.reshape(-1, 256), axis=0)) == 8 * 8 * 8
+
+
+@pytest.mark.parametrize("dropout", [0.1, 0.5])
+def test_no_pair_of_units_or_cells_and_no_rectangle_of_them_is_related(dropout):
+    dropped = ~kept(NUMPY, (16, 64, 4, 640), dropout, 3).reshape(-1, 640)
+    signs = (dropped - dropout) / np.sqrt(dropout * (1 - dropout))
+    for rows in (signs.T, signs[:640]):
+        scores = (rows @ rows.T / np.sqrt(rows.shape[1]))[np.triu_indices(640, 1)]
+        assert np.abs(scores).max() < 6.5
+        assert scores.std() == pytest.approx(1, abs=0.01)
+    corners = signs[::2, ::2] * signs[1::2, ::2] * signs[::2, 1::2] * signs[1::2, 1::2]
+    assert abs(corners.mean()) < 5 / np.sqrt(corners.size)
+    assert dropped.sum(axis=1).var() == pytest.approx(640 * dropout * (1 - dropout), rel=0.1)
 
 
 def test_without_a_seed_each_call_draws_one_mask_for_both_passes(backend):

@@ -33,6 +33,7 @@ CALLS = {
     "joint_rnnt_loss": "fused",
     "joint_rnnt_loss_and_grad": "fused",
     "joint_rnnt_align": "fused",
+    "joint_rnnt_occupancy": "fused",
     "additive_rnnt_loss": "additive",
     "additive_rnnt_loss_and_grad": "additive",
     "choose_band_starts": "additive",

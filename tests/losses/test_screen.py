@@ -120,6 +120,21 @@ def test_raw_scores_need_no_scoring_at_all(array_backend, forced, activation):
     assert_agree(result, unscreened(joint, **options))
 
 
+def test_raw_scores_are_dropped_by_the_mask_of_their_own_cells_in_every_patch(array_backend, forced):
+    joint = random_joint((300, 5), (150, 2), size=512 if array_backend.name == "numpy" else 5)
+    options = {"from_log_probs": True, "dropout": 0.2, "seed": 1, "reduction": "none", **TANH}
+    loss = array_backend.joint_rnnt_loss(*joint, **options)
+    np.testing.assert_allclose(loss, cupy_rnnt.joint_rnnt_loss(*joint.astype("f8"), **options), rtol=2e-6)
+
+
+def test_big_blanks_count_in_the_occupancy(backend, forced):
+    """Most frames are left by a big blank, from cells that nothing else makes matter."""
+    topology = cupy_rnnt.MultiBlank([2, 4])
+    joint = random_joint((24, 17), (3, 2), topology=topology)
+    joint.bias[-3:-1] += 25
+    assert_agree(fused(backend, joint, topology=topology)[0], unfused(joint, **TANH, topology=topology, long=True))
+
+
 def test_many_durations(array_backend, forced):
     topology = cupy_rnnt.TDT(list(range(9)))
     joint = trained_joint(classes=20, topology=topology, margin=16)

@@ -8,7 +8,9 @@ import numpy as np
 from cupy_rnnt._losses import screening
 
 
-def forced():
+def forced(screened=True):
+    if not screened:
+        return contextlib.nullcontext()
     return mock.patch.multiple(screening, FEWEST_TOKENS=0, FEWEST_POSITIONS=0, FEWEST_FRAMES=0)
 
 
