@@ -34,12 +34,9 @@ def backend_for(gpu: int | None) -> Backend[Any, Any]:
 @contextlib.contextmanager
 def entered(name: str, array: object) -> Iterator[Backend[Any, Any]]:
     backend = backend_for(dlpack.gpu_of(name, array))
-    with backend.scope():
-        try:
-            yield backend
-        finally:
-            if isinstance(backend.device, CupyDevice):
-                backend.device.give_back()
+    memory = backend.device.scope() if isinstance(backend.device, CupyDevice) else contextlib.nullcontext()
+    with backend.scope(), memory:
+        yield backend
 
 
 def _parse(arguments: Arguments, **private: Any) -> tuple[Arguments, Options]:

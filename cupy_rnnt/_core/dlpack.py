@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,7 @@ from cupy_rnnt._core.halves import BFLOAT16
 
 _CPU_DEVICES = (1, 3, 11)  # kDLCPU, kDLCUDAHost, kDLROCMHost
 _CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _UNSIGNED_CODE, _BFLOAT_CODE = 1, 4
 _READ_ONLY = 1  # A bit of DLManagedTensorVersioned.flags.
 # Offsets in bytes: of those flags, of the DLTensor behind each kind of capsule, and of two of its fields.
@@ -53,6 +56,14 @@ def address_of(capsule: object) -> int:
     return int(words[0] + words[-1])
 
 
+def _as_current_gpu(array: Any) -> contextlib.AbstractContextManager[object]:
+    """PyTorch exports only from its current GPU, of which it keeps a note of its own beside CUDA's."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor) and array.device.type == "cuda":
+        return torch.cuda.device(array.device)  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
+
+
 class Offer:
     """Another library's array, as NumPy and CuPy can take it: with bfloat16 as uint16, and whatever its stream."""
 
@@ -69,12 +80,15 @@ class Offer:
         return self.array.__dlpack_device__()
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        try:
-            capsule = self.array.__dlpack__(stream=stream, **options)
-        except (RuntimeError, ValueError, BufferError):
-            if stream is None:
-                raise
-            capsule = self.array.__dlpack__(**options)  # TensorFlow refuses any stream, and waits for its own.
+        if stream == _PER_THREAD_STREAM:  # PyTorch refuses it. It runs behind the legacy stream, which will do.
+            stream = _LEGACY_STREAM
+        with _as_current_gpu(self.array):
+            try:
+                capsule = self.array.__dlpack__(stream=stream, **options)
+            except (RuntimeError, ValueError, BufferError):
+                if stream is None:
+                    raise
+                capsule = self.array.__dlpack__(**options)  # TensorFlow refuses any stream, and waits for its own.
         kind = _capsule_name(capsule)
         start = _capsule_pointer(capsule, kind)
         self.read_only = kind != b"dltensor" and bool(_word_at(start + _FLAGS).value & _READ_ONLY)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from cupy_rnnt._core import dlpack, halves
 from cupy_rnnt._core.interfaces import HostArray, View
 from cupy_rnnt._core.specs import Spec
-from cupy_rnnt._cuda import driver
+from cupy_rnnt._cuda import capture, driver
 
 CupyArray = Any
 
@@ -33,16 +35,34 @@ class CupyDevice:
             return array.view(halves.BFLOAT16) if halves.name_of(array.dtype) == "bfloat16" else array
         offer = dlpack.Offer(name, array)
         self.borrowed.append(offer.accept(self.cupy.from_dlpack))
+        self._check_place(name, self.borrowed[-1])
         if offer.read_only:
             self.read_only.add(name)
         return self.borrowed[-1]
 
-    def give_back(self) -> None:
-        """A lender knows nothing of our stream, and may reuse or read its memory as soon as the call returns."""
+    def _check_place(self, name: str, array: CupyArray) -> None:
+        """TensorFlow numbers only the GPUs that it was told to use, and may split one in several."""
         runtime = self.cupy.cuda.runtime
-        if self.borrowed and not runtime.streamIsCapturing(self.stream()):
-            runtime.streamSynchronize(self.stream())
-        self.borrowed.clear()
+        memory = runtime.pointerGetAttributes(array.data.ptr) if array.size else None
+        if memory is not None and memory.type == runtime.memoryTypeDevice and memory.device != self.gpu:
+            raise ValueError(
+                f"{name} says that it is on GPU {self.gpu}, but CUDA calls its GPU {memory.device}. Choose GPUs with "
+                "CUDA_VISIBLE_DEVICES, or for TensorFlow's tensors call cupy_rnnt.tensorflow."
+            )
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Keeps a call's memory from being reused while its kernels may still run."""
+        runtime, stream = self.cupy.cuda.runtime, self.stream()
+        capturing = runtime.streamIsCapturing(stream)
+        capture.free_unused()
+        try:
+            with capture.memory_kept_for_graph(stream) if capturing else contextlib.nullcontext():
+                yield
+        finally:
+            if self.borrowed and not capturing:  # A lender knows nothing of our stream.
+                runtime.streamSynchronize(stream)
+            self.borrowed.clear()
 
     def spec(self, array: CupyArray) -> Spec:
         return Spec(array.shape, halves.name_of(array.dtype))

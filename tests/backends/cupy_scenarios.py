@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import os
 import sys
+import traceback
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,9 +14,8 @@ import numpy as np
 import pytest
 
 import cupy_rnnt
-from cupy_rnnt._arrays import calls
 from cupy_rnnt._cuda import driver, kernels
-from cupy_rnnt._cuda.backend import CudaBackend
+from cupy_rnnt._cuda.device import CupyDevice
 from support import ROOT, cupy_double
 from support.cupy_double import on_device
 
@@ -28,7 +29,20 @@ def machine(capabilities=((9, 0), (8, 0))):
     cupy = driver.cupy()
     assert cupy.__version__.startswith(os.environ["EXPECTED_CUPY"]), cupy.__file__
     yield cupy, double
+    double.finish()
     assert not double.failures
+
+
+@contextlib.contextmanager
+def captured(stream):
+    """The list gets the graph."""
+    graphs = []
+    with stream:
+        stream.begin_capture()
+        try:
+            yield graphs
+        finally:
+            graphs.append(stream.end_capture())
 
 
 def make_batch(dtype="float32", batch=3, frames=6, labels=3, classes=13):
@@ -139,11 +153,81 @@ def lenders_are_waited_for():
             step([on_device(batch[i]) if i == lent else array for i, array in enumerate(own)], check=False)
             assert (len(order), order[-1]) == (len(KERNELS) + 1, "streamSynchronize")
         order.clear()
-        double.capturing = True
-        step(map(on_device, batch), check=False)
-        assert len(order) == len(KERNELS)
-        with pytest.raises(RuntimeError, match="check=False"):
-            step(own)
+        with captured(cupy.cuda.Stream()):
+            step(map(on_device, batch), check=False)
+            assert len(order) == len(KERNELS)
+            with pytest.raises(RuntimeError, match="check=False"):
+                step(own)
+
+
+def replays_change_no_other_array():
+    """Nor does any when its results have been dropped. The pool would give later arrays the graph's memory."""
+    with machine() as (cupy, _):
+        batch, stream, pool = make_batch(), cupy.cuda.Stream(non_blocking=True), cupy.get_default_memory_pool()
+        with stream:
+            logits, *transcripts = arrays = list(map(cupy.asarray, batch))
+            frames, out = cupy.asarray(batch[0][:, :, 0].copy()), cupy.empty_like(logits)
+            before = pool.used_bytes()
+        with captured(stream) as graphs:
+            results = step(arrays, check=False)
+            step(arrays, check=False, out=out, grad_output=2.0)
+            step([logits[:, :, :, :-1], *transcripts], check=False)
+            cupy_rnnt.ctc_loss_and_grad(frames, *transcripts, blank=0, reduction="mean", check=False)
+            cupy_rnnt.rnnt_occupancy(*arrays, blank=0, check=False)
+        with stream:
+            later = [cupy.asarray(np.full(512, 7, np.uint8)) for _ in range(200)]
+            for scale in (2, -1):
+                logits.set(scale * batch[0])
+                step(arrays)  # A call between replays frees nothing either.
+                graphs[0].launch()
+                assert_right(results, [scale * batch[0], *batch[1:]])
+                assert_right((results[0], out), [scale * batch[0], *batch[1:]], grad_output=2.0)
+                assert all((array.get() == 7).all() for array in later)
+            del results, later, graphs[0]
+            step(arrays)
+            assert pool.used_bytes() == before, "the memory outlives its graph"
+
+
+def tensors_as_arrays():
+    with machine() as (cupy, double):
+        import torch
+
+        from support import torch_double
+
+        batch, cuda = make_batch(), torch_double.Cuda(cupy)
+        with cuda.active():
+            for used in (1, 0):  # GPU 0 is PyTorch's current one, and at first has never been used.
+                with torch.cuda.device(used):
+                    tensors = [torch_double.on_gpu(as_tensor(array), 1) for array in batch]
+                results = step(tensors)
+                assert torch.cuda.current_device() == 0
+                assert {launch.device for launch in double.launches} == {1}
+                with results[0].device:
+                    assert_right(results, batch)
+
+            cuda.stream = cupy.cuda.Stream(non_blocking=True)  # The logits are still to be written, on a side stream.
+            for ours in (cupy.cuda.Stream.null, cupy.cuda.Stream.ptds, cupy.cuda.Stream(non_blocking=True)):
+                logits = np.full_like(batch[0], np.nan)
+                double.gpus.queue(cuda.stream.ptr, functools.partial(np.copyto, logits, batch[0]))
+                with ours:
+                    assert_right(step([torch_double.on_gpu(as_tensor(logits), 0), *batch[1:]]), batch)
+
+
+def a_lender_that_numbers_gpus_in_its_own_way():
+    with machine() as (_, double):
+        with pytest.raises(ValueError, match=r"logits says that it is on GPU 0, but CUDA calls its GPU 1"):
+            step([on_device(array, 1, label=0) for array in make_batch()])
+        assert not double.launches
+
+
+def too_little_memory():
+    with machine() as (cupy, _):
+        band = cupy.asarray(np.zeros((1, 50_000, 1, 2), np.float32))
+        transcripts = np.ones((1, 50_000), int), [50_000], [50_000]
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError) as caught:
+            step([band, *transcripts], band_starts=np.arange(50_000)[None], topology="modified")
+        assert "50000" in "".join(traceback.format_exception(caught.value)).replace(",", "")
+        assert_right(step(map(cupy.asarray, make_batch())), make_batch())
 
 
 def bad_buffers_for_the_gradient():
@@ -184,6 +268,9 @@ def values_out_of_range():
         with pytest.raises(ValueError, match=r"targets\[1, 0\] is 13"):
             step(map(cupy.asarray, [batch[0], wrong, *batch[2:]]))
         assert_right(step(map(cupy.asarray, batch)), batch)
+        model = batch[0][:, :, 0], batch[0][:, 0], np.eye(13, dtype=np.float32), batch[0][0, 0, 0]
+        with pytest.raises(ValueError, match=r"targets\[1, 0\] is 13"):
+            cupy_rnnt.joint_rnnt_loss(*map(cupy.asarray, [*model, wrong, *batch[2:]]), blank=0, activation="tanh")
 
 
 def only_the_check_synchronises():
@@ -247,6 +334,9 @@ def tensors():
         from cupy_rnnt.torch import _devices, _private, rnnt_loss
 
         backend, stream = _devices._on_gpu(torch.device("cuda:1")), SimpleNamespace()
+        side_stream = double.gpus.new_stream(blocking=False, device=1)
+        double.gpus.place(0, 2**47, device=1)
+        double.gpus.launch_blocking = True  # PyTorch's own work, and its frees, do not queue behind the kernels.
         with (
             mock.patch.object(_devices, "backend_for", lambda _: backend),
             mock.patch.object(backend.device, "place", torch.device("cpu")),
@@ -258,12 +348,12 @@ def tensors():
                 batch = make_batch(dtype)
                 logits, targets, *lengths = map(as_tensor, batch)
                 double.launches.clear()
-                stream.cuda_stream = 0x7F00_0000_1230
+                stream.cuda_stream = side_stream
                 loss = rnnt_loss(logits.requires_grad_(), targets.T.contiguous().T, *lengths, blank=0, reduction="none")
                 stream.cuda_stream = 0
                 other_thread.submit(loss.sum().backward).result()
                 assert_right((loss.detach().numpy(), logits.grad.view(torch.uint8).numpy().view(dtype)), batch)
-                assert [launch.stream for launch in double.launches] == [0x7F00_0000_1230] * (len(KERNELS) - 1) + [0]
+                assert [launch.stream for launch in double.launches] == [side_stream] * (len(KERNELS) - 1) + [0]
                 assert {launch.device for launch in double.launches} == {1}
         assert not double.mallocs
         assert double.synchronisations == ["eventSynchronize"] * 2  # The check's, and no copy.
@@ -312,19 +402,9 @@ def unusable_driver():
 
 def self_check():
     from cupy_rnnt.__main__ import main
-    from support.front_ends import GuardedArrays
-
-    class HostLibrary(GuardedArrays):
-        """NumPy in place of cuBLAS and CuPy's own kernels, which the double cannot run. The launches are CuPy's."""
-
-        def adopt(self, name, array):
-            return array.get() if hasattr(array, "get") else np.asarray(array)
-
-    def backend_for(gpu, real=calls.backend_for):
-        return real(gpu) if gpu is None else CudaBackend(HostLibrary(), driver.driver_for(gpu))
 
     sys.modules["torch"], sys.argv[1:] = None, []
-    with machine(((8, 0), (8, 0))) as (_, double), mock.patch.object(calls, "backend_for", backend_for):
+    with machine(((8, 0), (8, 0))) as (_, double):
         double.fail_next_launch()
         assert main() == 1
         assert {launch.name for launch in double.launches if launch.device == 1} == set(kernels.KERNELS)
@@ -334,16 +414,14 @@ def cupy_arrays_cannot_capture_the_additive_joiner():
     """The double has no handle for cuBLAS, so a matmul goes only as far as its first call, which names the stream."""
     import torch  # noqa: F401  It loads the cuBLAS that CuPy 13 would not find.
 
-    from cupy_rnnt._cuda.device import CupyDevice
-
-    with machine() as (cupy, double):
+    with machine() as (cupy, _):
         from cupy_backends.cuda.libs import cublas
 
         logits, *transcripts = make_batch()
         arrays = [cupy.asarray(array.copy()) for array in (logits[:, :, 0], logits[:, 0], *transcripts)]
-        double.capturing = True
+        stream = cupy.cuda.Stream()
         with (
-            cupy.cuda.Stream() as stream,
+            captured(stream),
             mock.patch.object(CupyDevice, "batched_matmul", lambda *_: cublas.setStream(0, stream.ptr)),
             pytest.raises(NotImplementedError, match=r"cuBLAS.*capture"),
         ):

@@ -56,7 +56,11 @@ def run(request, tmp_path_factory):
         "lenders_are_waited_for",
         "bad_buffers_for_the_gradient",
         "a_lender_that_refuses_streams",
+        "a_lender_that_numbers_gpus_in_its_own_way",
+        "tensors_as_arrays",
+        "replays_change_no_other_array",
         "values_out_of_range",
+        "too_little_memory",
         "cupy_arrays_cannot_capture_the_additive_joiner",
     ],
 )

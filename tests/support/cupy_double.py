@@ -5,75 +5,40 @@
 
 CuPy's Cython modules reach CUDA through the C function pointers that two of them export in `__pyx_capi__`.
 `install` replaces those as the two load, before any other module has copied them. That cannot be undone, so
-use it in a subprocess, with a `CUPY_CACHE_DIR` of its own. CuPy's own kernels (`fill`, `sum`, `astype`,
-copying a strided array) cannot be emulated, and end up in `failures`.
+use it in a subprocess, with a `CUPY_CACHE_DIR` of its own. Memory, streams and graphs follow `pretend_gpus`, and CuPy's
+pool is on. CuPy's own kernels (`fill`, `sum`, `astype`) cannot be emulated, and end up in `failures`: NumPy stands in
+for those that `CupyDevice` uses, and for cuBLAS.
 """
 
 import ctypes
 import functools
 import importlib.machinery
-import itertools
 import sys
 import threading
-import traceback
 from typing import NamedTuple
 
-from support import emulator
-from support.emulator.build import build_library
+import numpy as np
+
+from cupy_rnnt._core import dlpack
+from cupy_rnnt._cuda import capture
+from support import cupy_kernels, cython_exports, emulator, pretend_gpus
+from support.pretend_gpus import CudaError
 
 _RUNTIME = "cupy_backends.cuda.api.runtime"
 _DRIVER = "cupy_backends.cuda.api.driver"
 
 # Constants of CUDA and DLPack.
 _DEVICE_TO_HOST = 2
-_UNREGISTERED_MEMORY = 0
-_ERROR_INVALID_DEVICE = 101
+_NON_BLOCKING = 1
+_UNREGISTERED_MEMORY, _PINNED_MEMORY, _DEVICE_MEMORY = 0, 1, 2
+_NO_DEVICE = -2
+_OUT_OF_MEMORY, _INVALID_DEVICE, _NOT_READY = 2, 101, 600
+_MEMORY_BYTES = 16 << 30
+_ADDRESSES = range(0x5500 << 32, 1 << 47)  # Where Linux puts the heap and the mappings.
 _DLPACK_CUDA = 2
-_DEVICE_FIELD_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
-_C_TYPES = {
-    "PyObject *": ctypes.py_object,
-    "int": ctypes.c_int,
-    "unsigned int": ctypes.c_uint,
-    "intptr_t": ctypes.c_ssize_t,
-    "size_t": ctypes.c_size_t,
-}
-
-# A ctypes callback cannot raise, so the few calls that must be able to fail go through native code, which
-# raises the exception that the callback returns.
-_RAISING_WRAPPER = """
-using Object = void*;
-extern "C" {{
-Object PyObject_Type(Object);
-void PyErr_SetObject(Object type, Object value);
-void Py_DecRef(Object);
-extern char _Py_NoneStruct;
-
-Object (*callback)({parameters});
-
-Object wrapper({parameters}) {{
-  Object error = callback({arguments});
-  if (error == &_Py_NoneStruct) return error;
-  Object type = PyObject_Type(error);
-  PyErr_SetObject(type, error);
-  Py_DecRef(type);
-  Py_DecRef(error);
-  return nullptr;
-}}
-}}
-"""
-_MAY_RAISE = ("launchKernel", "setDevice")
-
-
-def _python_api(name, result, *parameters):
-    # A private prototype: setting `argtypes` on `ctypes.pythonapi` would affect every other user of it.
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-_capsule_name = _python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
-_capsule_pointer = _python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-_set_capsule_pointer = _python_api("PyCapsule_SetPointer", ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
-_keep_for_ever = _python_api("Py_IncRef", None, ctypes.py_object)
+_installed = []  # The process's one double, once there is one.
 
 
 class Launch(NamedTuple):
@@ -95,8 +60,7 @@ class Load(NamedTuple):
     source: str
 
 
-class _ThreadState(threading.local):
-    device = 0  # as in CUDA, each thread has its own current device
+class _Compiling(threading.local):
     source = None  # what CuPy is compiling or fetching from its cache
 
 
@@ -105,15 +69,20 @@ class Double:
 
     def __init__(self, capabilities):
         self.capabilities = tuple(capabilities)
+        self.gpus = pretend_gpus.Gpus(len(self.capabilities))
         self.launches: list[Launch] = []
         self.compiles: list[Compile] = []  # by NVRTC, so not those found in a cache
         self.loads: list[Load] = []
-        self.mallocs: list[int] = []  # in bytes
+        self.mallocs: list[int] = []  # the bytes asked of CuPy's pool
         self.synchronisations: list[str] = []  # the name of each call that would wait for the device
         self.failures: list[Exception] = []  # a GPU would not report these at the launch either
-        self.capturing = False  # whether every stream claims to be recording a graph
-        self._thread = _ThreadState()
+        self._compiling = _Compiling()
         self._launch_error = None
+
+    def finish(self) -> None:
+        """Does the work that nothing has waited for."""
+        for device in range(len(self.capabilities)):
+            self.gpus.wait_for_device(device)
 
     def fail_next_launch(self, status: int = 701, name: str = "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES") -> None:
         """Makes the next launch raise a `CUDADriverError`, without running or being recorded."""
@@ -124,23 +93,23 @@ class Double:
 
 
 class _Runtime:
-    """Replaces the functions of the same names in CuPy's `runtime` module. All work is done at once."""
+    """Replaces the functions of the same names in CuPy's `runtime` module."""
 
     def __init__(self, double):
-        self._double = double
+        self._double, self._gpus = double, double.gpus
         self._allocations = {}
-        self._handles = itertools.count(0x1000, 0x10)  # clear of 0, 1 and 2, which name the default streams
+        self._event_devices, self._marks = {}, {}
 
     def getDeviceCount(self):
         return len(self._double.capabilities)
 
     def getDevice(self):
-        return self._double._thread.device
+        return self._gpus.current.device
 
     def setDevice(self, device):
         if not 0 <= device < self.getDeviceCount():
-            raise sys.modules[_RUNTIME].CUDARuntimeError(_ERROR_INVALID_DEVICE)
-        self._double._thread.device = device
+            raise CudaError(_INVALID_DEVICE)
+        self._gpus.current.device = device
 
     def getDeviceProperties(self, device):
         major, minor = self._double.capabilities[device]
@@ -148,7 +117,7 @@ class _Runtime:
             "name": f"Emulated sm_{major}{minor}".encode(),
             "major": major,
             "minor": minor,
-            "totalGlobalMem": 16 << 30,
+            "totalGlobalMem": _MEMORY_BYTES,
             "multiProcessorCount": 4,
             "maxThreadsPerBlock": 1024,
             "sharedMemPerBlock": 48 << 10,
@@ -167,82 +136,136 @@ class _Runtime:
 
     driverGetVersion = runtimeGetVersion
 
-    def malloc(self, size):
-        self._double.mallocs.append(size)
-        return self.hostAlloc(size, 0)
-
-    def hostAlloc(self, size, flags):
+    def _allocate(self, size, device):
+        if size > _MEMORY_BYTES:
+            raise CudaError(_OUT_OF_MEMORY)
         memory = emulator.guarded(size, "uint8")
         self._allocations[memory.ctypes.data] = memory
+        self._gpus.place(memory.ctypes.data, size, device)
         return memory.ctypes.data
 
-    def free(self, address):
-        self._allocations.pop(address, None)
+    def malloc(self, size):
+        return self._allocate(size, self.getDevice())
+
+    def hostAlloc(self, size, flags):
+        return self._allocate(size, None)
+
+    def free(self, address, is_finalizing=sys.is_finalizing):
+        if not is_finalizing():
+            self._double.finish()
+            self._gpus.forget(address)
+            self._allocations.pop(address, None)
 
     freeHost = free
 
-    # CuPy 14 uses the first of these, and CuPy 13 the second, to ask whether a NumPy array is pinned.
-    def pointerGetMemoryType(self, address):
-        return _UNREGISTERED_MEMORY
-
     def pointerGetAttributes(self, address):
-        return sys.modules[_RUNTIME].PointerAttributes(self.getDevice(), 0, address, _UNREGISTERED_MEMORY)
+        region = self._gpus.region_of(address)
+        device = _NO_DEVICE if region is None else region.device or 0
+        return sys.modules[_RUNTIME].PointerAttributes(device, address, address, self.pointerGetMemoryType(address))
+
+    def pointerGetMemoryType(self, address):
+        region = self._gpus.region_of(address)
+        return _UNREGISTERED_MEMORY if region is None else _PINNED_MEMORY if region.device is None else _DEVICE_MEMORY
 
     def memcpy(self, destination, source, size, kind):
-        if kind == _DEVICE_TO_HOST:
-            self._double.synchronisations.append("memcpy")
-        ctypes.memmove(destination, source, size)
+        self.memcpyAsync(destination, source, size, kind, 0)
+        self._gpus.wait_for_stream(0)
 
     def memcpyAsync(self, destination, source, size, kind, stream):
-        ctypes.memmove(destination, source, size)
+        if self._gpus.region_of(source) is None:  # Pageable bytes are taken at once.
+            source = ctypes.string_at(source, size)
+        self._gpus.queue(stream, lambda: ctypes.memmove(destination, source, size))
+        if kind == _DEVICE_TO_HOST and self.pointerGetMemoryType(destination) != _PINNED_MEMORY:
+            self._double.synchronisations.append("memcpy")
+            self._gpus.wait_for_stream(stream)
 
     def memset(self, address, value, size):
-        ctypes.memset(address, value, size)
+        self.memsetAsync(address, value, size, 0)
 
     def memsetAsync(self, address, value, size, stream):
-        ctypes.memset(address, value, size)
+        self._gpus.queue(stream, lambda: ctypes.memset(address, value, size))
 
     def deviceSynchronize(self):
         self._double.synchronisations.append("deviceSynchronize")
+        self._gpus.wait_for_device(self.getDevice())
+
+    def streamCreateWithFlags(self, flags=0, priority=0):
+        return self._gpus.new_stream(blocking=not flags & _NON_BLOCKING)
+
+    streamCreate = streamCreateWithPriority = streamCreateWithFlags
 
     def streamSynchronize(self, stream):
         self._double.synchronisations.append("streamSynchronize")
+        self._gpus.wait_for_stream(stream)
+
+    def streamQuery(self, stream):
+        return 0 if self._gpus.stream(stream).mark().is_reached() else _NOT_READY
+
+    def streamWaitEvent(self, stream, event):
+        self._gpus.queue(stream, self._marks[event].wait)
+
+    def eventCreateWithFlags(self, flags=0):
+        event = next(self._gpus.handles)
+        self._event_devices[event] = self.getDevice()
+        return event
+
+    eventCreate = eventCreateWithFlags
+
+    def eventRecord(self, event, stream):
+        if self._event_devices[event] != self._gpus.stream(stream).device:
+            raise CudaError(pretend_gpus.INVALID_HANDLE)
+        self._marks[event] = self._gpus.mark(stream)
 
     def eventSynchronize(self, event):
         self._double.synchronisations.append("eventSynchronize")
+        if event in self._marks:
+            self._marks[event].wait()
 
-    def _new_handle(self, *options):
-        return next(self._handles)
+    def eventQuery(self, event):
+        return 0 if event not in self._marks or self._marks[event].is_reached() else _NOT_READY
 
-    streamCreate = streamCreateWithFlags = streamCreateWithPriority = _new_handle
-    eventCreate = eventCreateWithFlags = _new_handle
+    def streamIsCapturing(self, stream):
+        return self._gpus.stream(stream).graph is not None
+
+    def streamBeginCapture(self, stream, mode=None):
+        self._gpus.stream(stream).graph = pretend_gpus.Graph()
+
+    def streamEndCapture(self, stream):
+        capturing = self._gpus.stream(stream)
+        graph, capturing.graph = capturing.graph, None
+        self._gpus.graphs[id(graph)] = graph
+        return id(graph)
+
+    def graphInstantiate(self, graph):
+        self._gpus.graphs[graph].handles += 1
+        return graph
+
+    def graphLaunch(self, graph, stream):
+        for work in self._gpus.graphs[graph].work:
+            self._gpus.queue(stream, work)
+
+    def graphDestroy(self, graph):
+        self._gpus.graphs[graph].release()
+
+    graphExecDestroy = graphDestroy
 
     def _do_nothing(self, *arguments):
         pass
 
-    _ensure_context = streamDestroy = streamWaitEvent = eventDestroy = eventRecord = _do_nothing
-
-    def _zero(self, handle):
-        return 0
-
-    streamQuery = eventQuery = _zero
-
-    def streamIsCapturing(self, stream):
-        return self._double.capturing
+    _ensure_context = streamDestroy = eventDestroy = _do_nothing
 
 
 class _Driver:
     """Replaces the functions of the same names in CuPy's `driver` module."""
 
     def __init__(self, double):
-        self._double = double
+        self._double, self._gpus = double, double.gpus
         self._modules = {}
         self._functions = {}
-        self._handles = itertools.count(1)
 
     def moduleLoadData(self, cubin):
-        handle = next(self._handles)
-        self._modules[handle] = Load(self._double._thread.device, self._double._thread.source)
+        handle = next(self._gpus.handles)
+        self._modules[handle] = Load(self._gpus.current.device, self._double._compiling.source)
         self._double.loads.append(self._modules[handle])
         return handle
 
@@ -250,7 +273,7 @@ class _Driver:
         pass
 
     def moduleGetFunction(self, module, name):
-        handle = next(self._handles)
+        handle = next(self._gpus.handles)
         self._functions[handle] = (self._modules[module], name)
         return handle
 
@@ -260,15 +283,58 @@ class _Driver:
         if error:
             raise error
         module, name = self._functions[function]
-        launch = Launch(name, (gx, gy, gz), (bx, by, bz), shared_mem, stream, double._thread.device)
+        launch = Launch(name, (gx, gy, gz), (bx, by, bz), shared_mem, stream, self._gpus.current.device)
+        if not module.device == self._gpus.stream(stream).device == launch.device:
+            raise CudaError(pretend_gpus.INVALID_HANDLE)
         double.launches.append(launch)
         try:
-            if module.device != launch.device:
-                raise emulator.KernelFault(f"{launch} uses a function loaded on device {module.device}")
             kernel = emulator.Kernel(module.source, name)
-            kernel.launch_raw(launch.grid, launch.block, params_address, shared_mem, len(double.launches))
-        except (emulator.KernelFault, emulator.BuildError) as failure:
-            double.failures.append(failure)
+        except emulator.BuildError as failure:
+            return double.failures.append(failure)
+        addresses = (ctypes.c_void_p * len(kernel.parameter_sizes)).from_address(params_address)
+        values = list(map(ctypes.string_at, addresses, kernel.parameter_sizes))
+        self._gpus.queue(stream, functools.partial(self._run, kernel, launch, values, len(double.launches)))
+
+    def _run(self, kernel, launch, values, seed):
+        words = [int(word) for value in values for word in np.frombuffer(value, np.uint64, len(value) // 8)]
+        try:
+            for address in filter(_ADDRESSES.__contains__, words):
+                region = self._gpus.region_of(address)
+                if region is None or region.device not in (None, launch.device):
+                    raise emulator.KernelFault(f"{launch} cannot reach {address:#x}, in {region or 'host memory'}")
+            pointers = (ctypes.c_char_p * len(values))(*values)
+            kernel.launch_raw(launch.grid, launch.block, ctypes.addressof(pointers), launch.shared_mem, seed)
+        except emulator.KernelFault as failure:
+            self._double.failures.append(failure)
+
+
+class _UserObjects:
+    """The three functions of libcuda that tie memory to a graph, as C functions with the prototypes of cuda.h."""
+
+    def __init__(self, gpus):
+        handle, out, count = ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p), ctypes.c_uint
+        graphs, destructors = {}, {}
+
+        @ctypes.CFUNCTYPE(ctypes.c_int, handle, ctypes.POINTER(ctypes.c_int), handle, out, handle, handle)
+        def capture_info(stream, status, capture_id, graph_out, dependencies, dependency_count):
+            graph = gpus.stream(stream).graph
+            graphs[id(graph)], status[0], graph_out[0] = graph, 1, id(graph)
+            return 0
+
+        @ctypes.CFUNCTYPE(ctypes.c_int, out, handle, handle, count, count)
+        def create(object_out, argument, destroy, references, flags):
+            object_out[0] = next(gpus.handles)
+            destructors[object_out[0]] = functools.partial(ctypes.CFUNCTYPE(None, handle)(destroy), argument)
+            return int((references, flags) != (1, 1))
+
+        @ctypes.CFUNCTYPE(ctypes.c_int, handle, handle, count, count)
+        def retain(graph, user_object, references, flags):
+            if (references, flags) == (1, 1):  # Unless the caller's reference is moved, the object never dies.
+                graphs[graph].destructors.append(destructors[user_object])
+            return 0
+
+        self.cuStreamGetCaptureInfo_v2, self.cuUserObjectCreate = capture_info, create
+        self.cuGraphRetainUserObject = retain
 
 
 def install(capabilities=((9, 0), (8, 0))) -> Double:
@@ -283,7 +349,7 @@ def install(capabilities=((9, 0), (8, 0))) -> Double:
     def execute_and_replace(self, module):
         execute(self, module)
         if module.__name__ in stand_ins:
-            _replace_functions(module, stand_ins.pop(module.__name__), double)
+            cython_exports.replace(module, stand_ins.pop(module.__name__), _with_cupys_errors)
 
     _preload_nvrtc()
     loader.exec_module = execute_and_replace
@@ -291,10 +357,25 @@ def install(capabilities=((9, 0), (8, 0))) -> Double:
         import cupy
     finally:
         loader.exec_module = execute
-    # The pool would hand out used memory, neither poisoned nor next to a guard page, and hide allocations.
-    cupy.cuda.set_allocator(None)
+    _watch_pool(cupy, double)
     _watch_compiler(cupy.cuda.compiler, double)
+    cupy_kernels.replace(cupy, double.gpus)
+    user_objects = _UserObjects(double.gpus)
+    capture._libcuda = lambda: user_objects
+    _installed.append(double)
     return double
+
+
+def _watch_pool(cupy, double):
+    """The pool hands out used memory. Each block is poisoned first, in the order of its stream."""
+
+    def allocate(size):
+        double.mallocs.append(size)
+        block = cupy.get_default_memory_pool().malloc(size)
+        block.memset_async(0xFF, size)
+        return block
+
+    cupy.cuda.set_allocator(allocate)
 
 
 def _preload_nvrtc():
@@ -306,47 +387,14 @@ def _preload_nvrtc():
     load_nvidia_dynamic_lib("nvrtc")
 
 
-def _replace_functions(module, stand_in, double):
-    for name, capsule in module.__pyx_capi__.items():
-        function = getattr(stand_in, name, None)
-        if function is not None:
-            # Cython names each capsule after the C signature of its function.
-            signature = _capsule_name(capsule).decode()
-            _set_capsule_pointer(capsule, _c_function(function, signature, name in _MAY_RAISE, double))
-            setattr(module, name, function)
-
-
-def _c_function(function, signature, may_raise, double):
-    """The address of a C function with this signature that calls the Python `function`."""
-    result, _, parameters = signature.removesuffix(")").partition("(")
-    # From `__pyx_skip_dispatch` on, parameters are Cython's own. The calling convention lets us ignore them.
-    parameters = list(itertools.takewhile(_C_TYPES.__contains__, parameters.split(", ")))
-    result_type = ctypes.py_object if result.endswith("*") else _C_TYPES[result.strip()]
-
+def _with_cupys_errors(function):
     def call(*arguments):
         try:
             return function(*arguments)
-        except Exception as error:
-            if may_raise:
-                return error
-            # Left to ctypes, this would return an undefined value to CuPy.
-            traceback.print_exc()
-            double.failures.append(error)
-            return None if result_type is ctypes.py_object else 0
+        except CudaError as error:
+            raise sys.modules[_RUNTIME].CUDARuntimeError(error.status) from None
 
-    callback = ctypes.PYFUNCTYPE(result_type, *(_C_TYPES[parameter] for parameter in parameters))(call)
-    _keep_for_ever(callback)  # CuPy frees its memory and modules while the interpreter shuts down
-    address = ctypes.cast(callback, ctypes.c_void_p)
-    return _raising_wrapper(address, parameters) if may_raise else address
-
-
-def _raising_wrapper(callback_address, parameters):
-    names = [f"argument{position}" for position in range(len(parameters))]
-    declarations = ", ".join(f"{c_type} {name}" for c_type, name in zip(parameters, names, strict=True))
-    source = _RAISING_WRAPPER.format(parameters=declarations, arguments=", ".join(names))
-    library = ctypes.CDLL(str(build_library(f"#include <stdint.h>\n{source}")))
-    ctypes.c_void_p.in_dll(library, "callback").value = callback_address.value
-    return ctypes.cast(library.wrapper, ctypes.c_void_p)
+    return call
 
 
 def _watch_compiler(compiler, double):
@@ -355,7 +403,7 @@ def _watch_compiler(compiler, double):
 
     @functools.wraps(compile_or_fetch)
     def remember_source(source, *args, **kwargs):
-        double._thread.source = source
+        double._compiling.source = source
         return compile_or_fetch(source, *args, **kwargs)
 
     @functools.wraps(run_nvrtc)
@@ -369,31 +417,32 @@ def _watch_compiler(compiler, double):
     compiler._NVRTCProgram.compile = record_compile
 
 
-def relabel(capsule, device_id: int = 0):
-    """Marks an unused DLPack capsule of CPU memory as being on a GPU, in place, and returns it."""
-    name = _capsule_name(capsule)
-    device_field = _capsule_pointer(capsule, name) + _DEVICE_FIELD_OFFSETS[name]
-    (ctypes.c_int32 * 2).from_address(device_field)[:] = (_DLPACK_CUDA, device_id)
+def lend(capsule, size: int, device_id: int, label: int | None = None):
+    """Moves the CPU memory of an unused DLPack capsule to a GPU, which the capsule may call by another `label`."""
+    name = dlpack._capsule_name(capsule)
+    tensor = dlpack._capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name]
+    (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = (_DLPACK_CUDA, device_id if label is None else label)
+    for double in _installed:
+        double.gpus.place(dlpack._word_at(tensor).value, size, device_id)
     return capsule
 
 
-def on_device(obj, device_id: int = 0):
+def on_device(obj, device_id: int = 0, label: int | None = None):
     """Presents a CPU array or tensor, without copying it, as another library's array on a GPU."""
-    return _ForeignArray(obj, device_id)
+    return _ForeignArray(obj, device_id, device_id if label is None else label)
 
 
 class _ForeignArray:
-    def __init__(self, array, device_id):
-        self._array = array
-        self._device_id = device_id
+    def __init__(self, array, device_id, label):
+        self._array, self._device_id, self._label = array, device_id, label
         self.streams = []  # the stream that each consumer said it would use
 
     def __dlpack_device__(self):
-        return _DLPACK_CUDA, self._device_id
+        return _DLPACK_CUDA, self._label
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("this array can only be shared, on the device where it is")
         self.streams.append(stream)
         options = {} if max_version is None else {"max_version": max_version}
-        return relabel(self._array.__dlpack__(**options), self._device_id)
+        return lend(self._array.__dlpack__(**options), self._array.nbytes, self._device_id, self._label)

@@ -5,6 +5,8 @@ from unittest import mock
 
 import torch
 
+from support import cupy_double
+
 
 @contextlib.contextmanager
 def autocast(dtype=None):
@@ -19,3 +21,60 @@ def autocast(dtype=None):
         # Unlike CUDA's, the CPU's autocast takes half types only.
         with torch.autocast("cpu", dtype) if dtype.itemsize == 2 else torch.autocast("cpu", enabled=False):
             yield
+
+
+class CudaTensor(torch.Tensor):
+    """A CPU tensor that says it is on a GPU, so that ``Tensor.__dlpack__`` applies its rules for one."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    device = property(lambda self: torch.device("cuda", self.gpu))
+    is_cuda = True
+
+    def __dlpack__(self, **options):
+        return cupy_double.lend(super().__dlpack__(**options), self.nbytes, self.gpu)
+
+
+def on_gpu(tensor, gpu):
+    result = tensor.as_subclass(CudaTensor)
+    result.gpu = gpu
+    return result
+
+
+class Cuda:
+    """The current device and stream of ``torch.cuda``, over CuPy's double, by the rules of c10's CUDAFunctions.cpp.
+
+    PyTorch avoids making a context on a GPU that was never used: told to go back to one, it only notes its number.
+    """
+
+    def __init__(self, cupy):
+        self.runtime, self.cuda = cupy.cuda.runtime, cupy.cuda
+        self.used, self.noted, self.stream = set(), None, cupy.cuda.Stream.null
+
+    def current_device(self):
+        return self.runtime.getDevice() if self.noted is None else self.noted
+
+    def _exchange_device(self, gpu):
+        before, self.noted = self.current_device(), None
+        self.runtime.setDevice(gpu)
+        self.used.add(gpu)
+        return before
+
+    def _maybe_exchange_device(self, gpu):
+        before = self.runtime.getDevice()
+        if gpu in self.used:
+            self.runtime.setDevice(gpu)
+        elif gpu != before:
+            self.noted = gpu
+        return before
+
+    def active(self):
+        return mock.patch.multiple(
+            torch.cuda,
+            current_device=self.current_device,
+            _exchange_device=self._exchange_device,
+            _maybe_exchange_device=self._maybe_exchange_device,
+            current_stream=lambda: self.stream,
+            default_stream=lambda: self.cuda.Stream.null,
+            ExternalStream=self.cuda.ExternalStream,
+            Event=self.cuda.Event,
+        )
