@@ -100,7 +100,8 @@ class Operator:
         schema = f"{name}({', '.join(arguments)}) -> " + (f"({results})" if self.outputs[1:] else results)
         tags = (torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits)
         _LIBRARY.define(schema, tags=tags)  # type: ignore[no-untyped-call]
-        real = _private.untraced(self._real)  # After a graph break at the operator, the compiler would trace into it.
+        # After a graph break at the operator, the compiler would trace into it.
+        real = _private.untraced(lambda *flat: self._real(*flat))
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         torch.library.register_fake(f"cupy_rnnt::{name}", self._fake, lib=_LIBRARY)
         torch.library.register_autograd(

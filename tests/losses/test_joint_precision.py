@@ -6,6 +6,12 @@ import pytest
 import torch
 
 import cupy_rnnt
+from cupy_rnnt._core.options import parse_options
+from cupy_rnnt._losses import screening
+from cupy_rnnt._losses.chunks import Model
+from cupy_rnnt._losses.fused import OCCUPANCY, open_ledger
+from cupy_rnnt._losses.operation import described
+from cupy_rnnt.torch import _devices
 from support import screen
 from support.joint_reference import TOPOLOGIES, assert_agree, bits, random_joint, trained_joint, unfused
 from support.reference import relative_error
@@ -63,41 +69,56 @@ def test_in_float16_an_upstream_without_a_path_counts_for_nothing_and_a_nan_one_
     assert all(np.isnan(grad).any() for grad in (grads[0][2], grads[2], grads[3]))
 
 
-def with_a_large_bias(joint):
+def bounds_and_scores(torch_backend, joint, **options):
+    """Every emission after the screen, and again once every cell is scored, in the backend's own order."""
+    given = {name: torch_backend.put(array) for name, array in joint._asdict().items()}
+    with torch_backend.active():
+        backend = _devices.backend_for(given["weight"])
+        with backend.scope():
+            problem, buffers = described(OCCUPANCY, backend.device, given, parse_options(blank=-1, **options))
+            model = Model(backend, problem, buffers)
+            ledger = open_ledger(model, buffers)
+
+            def emissions(lattice=ledger.lattice):
+                if not torch_backend.is_cuda:
+                    return lattice.scores.copy()
+                start = lattice.fields.emissions - lattice.memory.data_ptr()
+                size = 8 * problem.graph.emissions * problem.batch * lattice.fields.slots
+                return torch_backend.get(lattice.memory[start : start + size]).view("f8").copy()
+
+            ledger.screen(model.joiner, model.layer)
+            bounds = emissions()
+            screening.score_everything(model, ledger)
+            return bounds, emissions()
+
+
+@pytest.mark.parametrize(("activation", "name"), [("tanh", "regular"), ("relu", "tdt")])
+@pytest.mark.parametrize("large", ["bias", "weight"])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32])
+def test_no_bound_is_below_the_score_that_a_matmul_rounds(torch_backend, dtype, large, activation, name):
+    """With one label and the blank, the screen's softmax is the whole one, so rounding is the only difference."""
+    topology = TOPOLOGIES[name]
+    joint = random_joint((30,), (20,), size=64, classes=7 if name == "tdt" else 2, topology=topology)
+    if large == "bias":
+        joint.bias[...] += 300
+    else:  # Pairs of large terms that nearly cancel.
+        for array in joint[:2]:
+            array[..., 1::2] = array[..., ::2] * 1.01
+        joint.weight[:, 1::2] = -joint.weight[:, ::2]
+        joint.weight[...] *= 300
+    options = {"activation": activation, "topology": topology, "dropout": 0.1 * (large == "bias")}
+    bounds, scores = bounds_and_scores(torch_backend, joint.astype(dtype), **options)
+    assert np.count_nonzero(bounds > scores) > 30 * 20
+    assert not (bounds < scores - 1e-6).any()
+
+
+def test_so_the_loss_is_the_unscreened_one_however_coarse_the_logits(torch_backend):
+    joint = trained_joint((90,), (70,), margin=20)
     joint.bias[...] += 10_000
-
-
-def with_large_units_that_cancel(joint):
-    """Each is nearly 1, and how the two round decides between the blank and the labels."""
-    joint.encoder_out[..., 2:4], joint.predictor_out[..., 2:4] = 0, 0
-    joint.encoder_out[..., 2:4] = 1 + np.random.default_rng(0).integers(0, 2, (*joint.encoder_out.shape[:2], 2)) / 128
-    joint.predictor_out[..., 2:4] = 2.0**-8 * np.random.default_rng(1).uniform(
-        0.5, 1.5, joint.predictor_out[..., :2].shape
-    )
-    joint.weight[:, 2:4], joint.weight[-1, 2:4] = 0, (8192, -8192)
-
-
-@pytest.mark.parametrize("activation", ["tanh", "hardtanh"])
-@pytest.mark.parametrize("spoil", [with_a_large_bias, with_large_units_that_cancel])
-@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
-def test_the_screen_scores_wherever_a_half_types_rounding_could_matter(torch_backend, dtype, spoil, activation):
-    joint = trained_joint(margin=12)
-    spoil(joint)
-    joint.encoder_out[..., 2:4] /= 2
-    joint.predictor_out[..., 2:4] /= 2
-    joint, options = joint.astype(dtype), {"activation": activation}
+    joint = joint.astype(ml_dtypes.bfloat16)
     with screen.forced():
-        screened = torch_backend.joint_rnnt_loss(*joint, blank=-1, reduction="none", **options)
-    np.testing.assert_allclose(screened, fused(torch_backend, joint, min_occupancy=0, **options)[0], rtol=2e-6)
-
-
-@pytest.mark.parametrize("name", ["regular", "tdt"])
-def test_and_wherever_float32s_could(backend, name):
-    joint, options = trained_joint(margin=12, topology=TOPOLOGIES[name]), {"topology": TOPOLOGIES[name]}
-    joint.bias[...] += 3e8
-    with screen.forced():
-        screened = fused(backend, joint, **options)
-    assert_agree(screened, fused(backend, joint, **options, min_occupancy=0))
+        screened = torch_backend.joint_rnnt_loss(*joint, **TANH, reduction="none")
+    np.testing.assert_allclose(screened, fused(torch_backend, joint, min_occupancy=0)[0], rtol=2e-6)
 
 
 @pytest.mark.parametrize("dropout", [0, 0.05])
