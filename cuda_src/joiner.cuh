@@ -58,7 +58,7 @@ DEVICE unsigned multiplier_of(const Joiner& joiner, int h) {
 
 DEVICE unsigned dropout_key(const Joiner& joiner, int b, int t, int u) {
     const unsigned seeded = mix(mix(unsigned(HASH_START) + unsigned(joiner.seed)) + unsigned(joiner.seed >> 32));
-    return mix(mix(mix(seeded + b) + t) + u);
+    return mix(mix(mix(seeded + joiner.first_utterance + b) + t) + u);
 }
 
 DEVICE bool has_no_upstream(const Joiner& joiner, int b) {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -123,6 +123,9 @@ class Ledger(Protocol[Array, Lattice]):
     def take_live(self) -> Selection[Array]:
         """List every live row, for the caller to score."""
 
+    def sum_loss(self) -> None:
+        """Write the loss alone, once every row is scored."""
+
     def sweep(self, best: bool, pick_above: float) -> Counts:
         """Write the weights and any loss, and mark the rows by their occupancy.
 
@@ -132,8 +135,8 @@ class Ledger(Protocol[Array, Lattice]):
     def take(self, marks: HostArray) -> Selection[Array]:
         """List the rows that have their utterance's mark, for the caller to score."""
 
-    def save(self) -> None:
-        """Prepare the buffer for backward."""
+    def save(self, first: int) -> None:
+        """Prepare the buffer for backward. ``first`` rows that matter come before these utterances' own."""
 
     def occupied(self) -> tuple[Array, Array]:
         """The (b, t, u) [N, 3] and the occupancy [N] of the rows that matter."""
@@ -218,9 +221,14 @@ class Backend(Protocol[Array, Lattice]):
     ) -> None: ...
 
     def layer(self, weight: Array, bias: Array | None, dtype: str) -> Layer[Array]: ...
-    def ledger(
-        self, problem: Problem, memory: Array, transcripts: Mapping[str, Array], loss: Array | None
-    ) -> Ledger[Array, Lattice]: ...
+    def ledger(self, problem: Problem, memory: Array, transcripts: Mapping[str, Array]) -> Ledger[Array, Lattice]: ...
+    def group_size(self, problem: Problem) -> int:
+        """How many utterances of a fused loss it takes at once."""
+
+    def ledgers(
+        self, problem: Problem, memory: Array, transcripts: Mapping[str, Array], loss: Array
+    ) -> Iterator[tuple[slice, Ledger[Array, Lattice]]]:
+        """Each such group and its part of the ledger. Once they have all been summed or swept, the loss is written."""
 
     def saved_ledger(
         self, problem: Problem, memory: Array, counts: HostArray, layer: Layer[Array], upstream: Array | None

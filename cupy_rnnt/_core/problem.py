@@ -81,6 +81,10 @@ class Problem(NamedTuple):
     def loss(self) -> Spec:
         return Spec((self.batch,) if self.options.reduction == "none" else (), self.real)
 
+    def of_batch(self, batch: int) -> Problem:
+        """For this many of its utterances, unless the rows are packed."""
+        return self._replace(batch=batch, rows=batch * self.max_frames * self.span)
+
 
 def describe(logits: Spec, specs: Specs, options: Options, names: Names = LOGITS, nodes: int | None = None) -> Problem:
     """``nodes`` is U + 1 where something other than the logits fixes it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from cupy_rnnt._core import limits
@@ -11,10 +11,12 @@ from cupy_rnnt._core.checks import Read
 from cupy_rnnt._core.graph import skewed
 from cupy_rnnt._core.interfaces import Array, Chunk, HostArray, Selection
 from cupy_rnnt._core.joiner import Joiner, Layer
+from cupy_rnnt._core.ledger import sections_of
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import ceil_div
 from cupy_rnnt._cuda import joiner as hidden_layer
-from cupy_rnnt._cuda import paths, structs
+from cupy_rnnt._cuda import paths, structs, tuning
+from cupy_rnnt._cuda.groups import in_groups
 from cupy_rnnt._cuda.kernels import BLOCK, SUMMING_ROWS
 from cupy_rnnt._cuda.lattice import Lattice
 from cupy_rnnt._cuda.ledger import CudaLedger, SavedCudaLedger
@@ -104,10 +106,20 @@ class CudaBackend(Stages[Array]):
     def layer(self, weight: Array, bias: Array | None, dtype: str) -> Layer[Array]:
         return hidden_layer.layer(self, weight, bias, dtype)
 
-    def ledger(
-        self, problem: Problem, memory: Array, transcripts: Mapping[str, Array], loss: Array | None
-    ) -> CudaLedger[Array]:
-        return CudaLedger(self, problem, memory, transcripts, loss)
+    def ledger(self, problem: Problem, memory: Array, transcripts: Mapping[str, Array]) -> CudaLedger[Array]:
+        return CudaLedger(self, problem, memory, sections_of(problem).spans, transcripts, None)
+
+    def group_size(self, problem: Problem) -> int:
+        groups = ceil_div(self.lattice_bytes(problem, True), tuning.CURRENT.lattice_bytes)
+        return ceil_div(problem.batch, max(groups, 1))
+
+    def ledgers(
+        self, problem: Problem, memory: Array, transcripts: Mapping[str, Array], loss: Array
+    ) -> Iterator[tuple[slice, CudaLedger[Array]]]:
+        if (size := self.group_size(problem)) < problem.batch:
+            return in_groups(self, problem, memory, transcripts, loss, size)
+        whole = CudaLedger(self, problem, memory, sections_of(problem).spans, transcripts, loss)
+        return iter([(slice(0, problem.batch), whole)])
 
     def saved_ledger(
         self, problem: Problem, memory: Array, counts: HostArray, layer: Layer[Array], upstream: Array | None

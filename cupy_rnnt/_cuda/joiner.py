@@ -40,6 +40,7 @@ def joiner_fields(
         max_frames=max_frames,
         width=joiner.predictor.shape[1],
         size=size,
+        first_utterance=joiner.first_utterance,
         has_copies=bool(joiner.copy_dropout),
         even_cutoff=cutoffs.even,
         odd_cutoff=cutoffs.odd,

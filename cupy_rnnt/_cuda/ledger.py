@@ -38,10 +38,10 @@ class _Sections(Generic[Array]):
 
     batch: Any  # The packed struct.
 
-    def __init__(self, stages: Stages[Array], problem: Problem, memory: Array) -> None:
+    def __init__(self, stages: Stages[Array], problem: Problem, memory: Array, spans: Mapping[str, slice]) -> None:
         self.stages, self.device, self.problem, self.memory = stages, stages.device, problem, memory
         self.plan, self.stream, self.tiles = plan_of(problem), self.device.stream(), tiles_of(problem)
-        self.spans, base = sections_of(problem).spans, self.device.address(memory)
+        self.spans, base = spans, self.device.address(memory)
         self.at = {name: base + span.start if span.stop > span.start else 0 for name, span in self.spans.items()}
         self.placed = {name: self.at[name] for name in ("utterances", "labels", "band_starts")}
 
@@ -69,10 +69,11 @@ class CudaLedger(_Sections[Array]):
         stages: Stages[Array],
         problem: Problem,
         memory: Array,
+        spans: Mapping[str, slice],
         transcripts: Mapping[str, Array],
         loss: Array | None,
     ) -> None:
-        super().__init__(stages, problem, memory)
+        super().__init__(stages, problem, memory, spans)
         self.lattice, self.loss = stages.lattice(problem, transcripts, self.placed), loss
         self.batch = self.lattice.batch
 
@@ -91,6 +92,9 @@ class CudaLedger(_Sections[Array]):
         self._mark(weights=0, pick_above=np.inf)
         return self.take(np.full(self.problem.batch, UNSCORED))
 
+    def sum_loss(self) -> None:
+        self.stages.sum_paths_into(self.lattice, {"loss": self.stages.address(self.loss)})
+
     def sweep(self, best: bool, pick_above: float) -> Counts:
         results = {"weights": self.at["weights"], "factor": self.at["factor"], "loss": self.stages.address(self.loss)}
         self.stages.sum_paths_into(self.lattice, results, best)
@@ -107,12 +111,12 @@ class CudaLedger(_Sections[Array]):
             self.stages.driver.flag().arrived()
         self.by_tile = Counts(*read.transpose(2, 0, 1))
 
-    def _choose(self, marks: HostArray) -> HostArray:
+    def _choose(self, marks: HostArray, first: int = 0) -> HostArray:
         """Tell each tile which mark to list, and where its rows start. Return their number in each utterance."""
         marks, found = marks[:, None], self.by_tile
         counts = (marks == UNSCORED) * found.unscored + (marks == PICKED) * found.picked
         counts = (counts + (marks == MATTERS) * found.matters).astype(np.int64)
-        choices = Choice(mark=marks * (counts > 0), start=counts.cumsum().reshape(counts.shape) - counts)
+        choices = Choice(mark=marks * (counts > 0), start=first + counts.cumsum().reshape(counts.shape) - counts)
         if counts.size:
             self.device.upload(
                 self.memory[self.spans["choices"]], np.stack(choices, axis=2, dtype=np.int64).reshape(-1).view(np.uint8)
@@ -122,8 +126,8 @@ class CudaLedger(_Sections[Array]):
     def take(self, marks: HostArray) -> Selection[Array]:
         return self.list_chosen(self._choose(marks))
 
-    def save(self) -> None:
-        self._choose(np.full(self.problem.batch, MATTERS))
+    def save(self, first: int) -> None:
+        self._choose(np.full(self.problem.batch, MATTERS), first)
 
     def occupied(self) -> tuple[Array, Array]:
         rows = self.take(np.full(self.problem.batch, MATTERS)).rows
@@ -156,7 +160,7 @@ class SavedCudaLedger(_Sections[Array]):
         layer: Layer[Array],
         upstream: Array | None,
     ) -> None:
-        super().__init__(stages, problem, memory)
+        super().__init__(stages, problem, memory, sections_of(problem).spans)
         self.batch = pack_batch(batch_fields(problem, Skewed(0, 0, 0, 0), self.placed))
         self.mattering, self.upstream = self.list_chosen(counts), upstream
         self.mattering.places = self.device.empty((problem.batch, problem.max_frames, problem.width), "int32")

@@ -122,6 +122,10 @@ class Stages(Generic[Array]):
             rows = problem.batch * problem.max_frames * problem.width
             batch = pack_batch(lattice.fields._replace(band_starts=0, first_rows=0, rows=rows, span=problem.width))
         self.sweep(lattice, 2 if rows else 1, best)
+        self.finish(lattice, batch, rows, addresses)
+
+    def finish(self, lattice: Lattice[Array], batch: Any, rows: int, addresses: Mapping[str, int]) -> None:
+        problem = lattice.problem
         self.launch(
             "finish",
             lattice.plan,

@@ -128,7 +128,8 @@ class Joiner(NamedTuple):
     max_frames: Int
     width: Int
     size: Int
-    has_copies: Int  # The rest is the dropout mask's: see _core/joiner.py.
+    first_utterance: Int  # This and the rest are the dropout mask's: see _core/joiner.py.
+    has_copies: Int
     even_cutoff: Annotated[int, "unsigned"]
     odd_cutoff: Annotated[int, "unsigned"]
 

@@ -19,6 +19,7 @@ class Tuning(NamedTuple):
     gradient_tile_bytes: int = 32 << 10
     sweep_threads: int = SWEEP_THREADS
     ring_bytes: int = 48 << 10  # The most shared memory that every GPU gives without being asked.
+    lattice_bytes: int = 768 << 20  # A fused loss whose lattice is larger takes its utterances in groups.
 
     def score_shape(self, row_bytes: int) -> tuple[int, int]:
         """Return the rows per block and the threads per row."""

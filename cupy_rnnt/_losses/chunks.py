@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections.abc import Iterator
 from typing import Generic
 
@@ -36,6 +38,17 @@ class Model(Generic[Array, Lattice]):
             upstream=inputs.get("upstream"),
         )
         self.layer = backend.layer(inputs["weight"], inputs.get("bias"), dtype)
+
+    def of(self, group: slice) -> Model[Array, Lattice]:
+        """For some of the utterances."""
+        if group.stop - group.start == self.problem.batch:
+            return self
+        part, joiner = copy.copy(self), self.joiner
+        part.problem = self.problem.of_batch(group.stop - group.start)
+        part.joiner = dataclasses.replace(
+            joiner, encoder=joiner.encoder[group], predictor=joiner.predictor[group], first_utterance=group.start
+        )
+        return part
 
     def chunks(self, selection: Selection[Array]) -> Iterator[Chunk[Array]]:
         """Make the logits of these rows, in two buffers that every chunk reuses."""

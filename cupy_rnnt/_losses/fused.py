@@ -73,13 +73,10 @@ def needed_bytes(backend: Backend[Array, Lattice], problem: Problem) -> int:
     return backend.lattice_bytes(_saving(problem, False), weighs) + weighs * sections_of(problem).size
 
 
-def open_ledger(
-    model: Model[Array, Lattice], buffers: Buffers[Array], memory: Array | None = None
-) -> Ledger[Array, Lattice]:
+def open_ledger(model: Model[Array, Lattice], buffers: Buffers[Array]) -> Ledger[Array, Lattice]:
+    """For the whole batch, and no loss."""
     backend, problem = model.backend, model.problem
-    if memory is None:
-        memory = backend.allocate((sections_of(problem).size,), "uint8")
-    return backend.ledger(problem, memory, buffers.inputs, buffers.results.get("loss"))
+    return backend.ledger(problem, backend.allocate((sections_of(problem).size,), "uint8"), buffers.inputs)
 
 
 def _weigh(model: Model[Array, Lattice], ledger: Ledger[Array, Lattice], tolerance: float) -> Counts:
@@ -97,15 +94,22 @@ def _loss_results(problem: Problem) -> Specs:
 
 def _loss(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
     model, save = Model(backend, problem, buffers), problem.options.save
-    ledger = open_ledger(model, buffers, buffers.results["ledger"] if save else None)
-    if save:
-        buffers.on_host["row_counts"][:] = _weigh(model, ledger, screening.LOSS_TOLERANCE).matters
-        ledger.save()
-    elif screening.suits_loss(problem):
-        screening.score_until_certified(model, ledger, screening.LOSS_TOLERANCE)
-    else:  # Nothing will read the weights.
-        screening.score_everything(model, ledger)
-        backend.sum_paths(ledger.lattice, {"loss": buffers.results["loss"]})
+    memory = buffers.results["ledger"] if save else backend.allocate((sections_of(problem).size,), "uint8")
+    for group, ledger in backend.ledgers(model.problem, memory, buffers.inputs, buffers.results["loss"]):
+        if save or screening.suits_loss(problem):
+            counts = _weigh(model.of(group), ledger, screening.LOSS_TOLERANCE)
+        else:  # Nothing will read the weights.
+            screening.score_everything(model.of(group), ledger)
+            ledger.sum_loss()
+        if save:
+            ledger.save(first=int(buffers.on_host["row_counts"].sum()))
+            buffers.on_host["row_counts"][group] = counts.matters
+        del ledger  # Its lattice, before the next is made.
+
+
+def _loss_bytes(backend: Backend[Array, Lattice], problem: Problem) -> int:
+    group = problem.of_batch(backend.group_size(_saving(problem, False)))
+    return needed_bytes(backend, group) + sections_of(problem.of_batch(problem.batch - group.batch)).size
 
 
 def _occupancy_results(problem: Problem) -> Specs:
@@ -195,7 +199,7 @@ LOSS = Operation(
     describe=_describe,
     results=_loss_results,
     run=_loss,
-    needed_bytes=needed_bytes,
+    needed_bytes=_loss_bytes,
     backward=GRADIENTS,
     on_host=("seed", "row_counts"),
     waits="always",

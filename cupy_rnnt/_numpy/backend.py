@@ -178,10 +178,17 @@ class NumpyBackend:
         weight = self.device.contiguous(self.device.cast(weight, dtype))
         return Layer(weight, None if bias is None else self.device.contiguous(self.device.cast(bias, dtype)))
 
-    def ledger(
-        self, problem: Problem, memory: Floats, transcripts: Mapping[str, Floats], loss: Floats | None
-    ) -> NumpyLedger:
-        return NumpyLedger(Lattice(problem, transcripts), memory, loss, self.threads, self.sum_paths)
+    def ledger(self, problem: Problem, memory: Floats, transcripts: Mapping[str, Floats]) -> NumpyLedger:
+        return NumpyLedger(Lattice(problem, transcripts), memory, None, self.threads, self.sum_paths)
+
+    def group_size(self, problem: Problem) -> int:
+        return problem.batch  # Its sweep has groups of its own.
+
+    def ledgers(
+        self, problem: Problem, memory: Floats, transcripts: Mapping[str, Floats], loss: Floats
+    ) -> Iterator[tuple[slice, NumpyLedger]]:
+        lattice = Lattice(problem, transcripts)
+        yield slice(0, problem.batch), NumpyLedger(lattice, memory, loss, self.threads, self.sum_paths)
 
     def saved_ledger(
         self, problem: Problem, memory: Floats, counts: Floats, layer: Layer[Floats], upstream: Floats | None

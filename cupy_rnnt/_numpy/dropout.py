@@ -14,7 +14,7 @@ Words = NDArray[np.uint32]
 def keys_of(joiner: Joiner[Floats], b: Indices | int, t: Indices, u: Indices) -> Words:
     """Of the cells that these indices broadcast to."""
     keys = np.full(1, HASH_START, np.uint32)
-    for part in (joiner.seed & 0xFFFFFFFF, joiner.seed >> 32, b, t, u):
+    for part in (joiner.seed & 0xFFFFFFFF, joiner.seed >> 32, b + joiner.first_utterance, t, u):
         keys = _mix(keys + np.asarray(part).astype(np.uint32))
     return keys
 

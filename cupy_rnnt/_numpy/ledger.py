@@ -77,6 +77,10 @@ class NumpyLedger(_Sections):
     def take_live(self) -> Selection[Floats]:
         return self.select(self._live())
 
+    def sum_loss(self) -> None:
+        assert self.loss is not None
+        self.sum_paths(self.lattice, {"loss": self.loss}, False, 1)
+
     def sweep(self, best: bool, pick_above: float) -> Counts:
         problem, marks = self.problem, self.marks
         results = {"weights": self.weights.T}
@@ -106,7 +110,7 @@ class NumpyLedger(_Sections):
         self.marks.put(selection.rows, 0)
         return selection
 
-    def save(self) -> None:
+    def save(self, first: int) -> None:
         self.labels[...] = self.lattice.columns[LABEL]
 
     def occupied(self) -> tuple[Indices, Floats]:

@@ -215,6 +215,7 @@ def test_the_additive_joiner(batch, gap):
 
 
 def fused_step(backend, given, **options):
+    backend.group_size = lambda problem: problem.batch
     options = changed(OPTIONS, blank=-1, activation="tanh", **options)
     forward = execute(fused.LOSS, backend, given, options)
     saved = given | forward.on_host | forward.results
