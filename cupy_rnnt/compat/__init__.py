@@ -21,18 +21,23 @@ class _Library(NamedTuple):
     submodules: tuple[str, ...] = ()
 
 
+_K2_MODULES = ("mutual_information", "rnnt_loss")
+_NEMO_LOSSES = ("RNNTLossNumba", "TDTLossNumba", "MultiblankRNNTLossNumba")
 _LIBRARIES = {
-    "fast_rnnt": _Library(),
-    "k2": _Library({"k2": None}),
+    "fast_rnnt": _Library(submodules=_K2_MODULES),
+    "k2": _Library({"k2": None}, submodules=_K2_MODULES),
     "nemo": _Library(
-        {"nemo.collections.asr.losses.rnnt": ("RNNTLossNumba", "TDTLossNumba", "MultiblankRNNTLossNumba")},
+        {
+            "nemo.collections.asr.losses.rnnt": _NEMO_LOSSES,
+            "nemo.collections.asr.parts.numba.rnnt_loss": _NEMO_LOSSES,
+        },
         stands_in=False,
     ),
-    "optimized_transducer": _Library(),
+    "optimized_transducer": _Library(submodules=("transducer_loss",)),
     "speechbrain": _Library({"speechbrain.nnet.losses": None}, stands_in=False),
     "torchaudio": _Library(
         {"torchaudio.functional": ("rnnt_loss",), "torchaudio.transforms": ("RNNTLoss",)},
-        submodules=("functional", "transforms"),
+        submodules=("functional", "functional.functional", "transforms", "transforms._transforms"),
     ),
     "warp_rnnt": _Library(),
     "warpctc_pytorch": _Library(),
@@ -61,7 +66,17 @@ def install(*names: str) -> None:
             continue
         if imported := sys.modules.get(name):  # Other modules may hold it.
             _replace(imported, drop_in, None)
-        sys.modules.update(dict.fromkeys([name, *(f"{name}.{part}" for part in library.submodules)], drop_in))
+        _stand_in(name, drop_in, library.submodules)
+
+
+def _stand_in(name: str, drop_in: ModuleType, submodules: tuple[str, ...]) -> None:
+    """``import a.b.c as x`` finds the module by its name, and then follows the attributes from ``a``."""
+    sys.modules.update(dict.fromkeys([name, *(f"{name}.{path}" for path in submodules)], drop_in))
+    for path in submodules:
+        package, _, module = path.rpartition(".")
+        vars(drop_in).setdefault(module, drop_in)
+        if package and (function := getattr(drop_in, package)) is not drop_in:  # The package has a function's name.
+            vars(function).update({public: getattr(drop_in, public) for public in (*drop_in.__all__, module)})
 
 
 def _real(name: str, drop_in: ModuleType, required: bool) -> bool:

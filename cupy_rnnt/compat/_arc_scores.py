@@ -27,9 +27,10 @@ def smoothed_scores(given: dict[str, Tensor], blank: int, lm_scale: float, am_sc
     nodes, classes = lm.shape[1:]
     labels = _next_labels(given["targets"].to(lm.device), nodes, classes)
     columns = torch.stack([labels, torch.full_like(labels, blank % classes)], dim=2)
-    if not am_scale:  # Otherwise the unigram is defined over the padding too.
-        lm = _without_padding(lm, given["target_lengths"] + 1)
-    lm_alone = lm.log_softmax(2, dtype=simple.dtype)
+    # k2 defines the unigram over the padding too. A row that has no softmax is left out of it.
+    counted = lm.detach().amax(2, keepdim=True).isfinite()
+    unused = _padding(lm, given["target_lengths"] + 1)
+    lm_alone = lm.masked_fill(unused & ~counted if am_scale else unused, 0).log_softmax(2, dtype=simple.dtype)
 
     # A term of weight 0 is left out, because 0 * -inf is NaN.
     rest = 1 - lm_scale - am_scale
@@ -37,8 +38,9 @@ def smoothed_scores(given: dict[str, Tensor], blank: int, lm_scale: float, am_sc
     if lm_scale:
         scores = scores.add(lm_alone.gather(2, columns)[:, None], alpha=lm_scale)
     if am_scale:
-        unigram = lm_alone.clamp(min=torch.finfo(simple.dtype).min).logsumexp((0, 1))
-        am_alone = (_without_padding(am, given["logit_lengths"]) + unigram).log_softmax(2)
+        least = torch.finfo(simple.dtype).min
+        unigram = lm_alone.masked_fill(~counted, least).clamp(min=least).logsumexp((0, 1))
+        am_alone = (am.masked_fill(_padding(am, given["logit_lengths"]), 0) + unigram).log_softmax(2)
         scores = scores.add(take_rows(am_alone.mT, columns).permute(0, 3, 1, 2), alpha=am_scale)
     return scores
 
@@ -91,6 +93,6 @@ def _next_labels(targets: Tensor, nodes: int, classes: int) -> Tensor:
     return functional.pad(targets.long(), (0, nodes - targets.shape[1])).clamp(0, classes - 1)
 
 
-def _without_padding(logits: Tensor, lengths: Tensor) -> Tensor:
-    padding = torch.arange(logits.shape[1], device=logits.device) >= lengths.to(logits.device)[:, None]
-    return logits.masked_fill(padding[:, :, None], 0)
+def _padding(logits: Tensor, lengths: Tensor) -> Tensor:
+    """Which rows are padding, [B, rows, 1]."""
+    return (torch.arange(logits.shape[1], device=logits.device) >= lengths.to(logits.device)[:, None])[:, :, None]

@@ -7,7 +7,6 @@ import math
 import torch
 from torch import Tensor
 
-from cupy_rnnt._core.checks import warn
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._core.scalars import number, one_of
 from cupy_rnnt.torch._deferred import Logits, loss_of
@@ -73,9 +72,8 @@ def warp_loss(
 
     A reduced loss has shape (1,), and in the descendants FastEmit scales the value by 1 + lambda.
     """
-    if reduction is not None and reduction not in REDUCTIONS:
-        warn(f"reduction={reduction!r} is not one of {REDUCTIONS}, and acts as 'none'.")
-        reduction = None
+    if isinstance(reduction, (int, float)):  # ESPnet's fork of warp-transducer has FastEmit in that position.
+        raise TypeError(f"reduction is {reduction}. If that is FastEmit's weight, pass fastemit_lambda={reduction}.")
     loss = loss_of(
         acts,
         labels,

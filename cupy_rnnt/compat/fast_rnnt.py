@@ -98,7 +98,7 @@ def rnnt_loss_smoothed(
 ) -> Result:
     """:func:`rnnt_loss_simple`, with each arc's score mixed with those that ``lm`` and ``am`` give alone.
 
-    The ``am`` term uses a unigram averaged over every row of ``lm``, padding included.
+    The ``am`` term uses a unigram averaged over every finite row of ``lm``, padding included.
     """
     _require_axes("am", am, "B", "T", "V")
     _require_axes("lm", lm, "B", "U + 1", "V")

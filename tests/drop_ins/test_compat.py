@@ -90,11 +90,10 @@ def test_warprnnt_numba(load, name):
         assert_loss(warprnnt_numba.rnnt_loss(*vector.batch(), **options), vector["loss_mean"])
 
 
-def test_an_unknown_reduction_acts_as_none_in_the_warp_family_and_is_refused_elsewhere(load):
+def test_an_unknown_reduction_is_refused(load):
     vector = load("numba_plain")
-    with pytest.warns(UserWarning, match="'average'.*acts as 'none'"):
-        assert_loss(warprnnt_numba.rnnt_loss(*vector.batch(), 5, "average"), vector["loss"])
-    for loss in (torchaudio.rnnt_loss, warp_rnnt.rnnt_loss, optimized_transducer.TransducerLoss(5, "average")):
+    functions = torchaudio.rnnt_loss, warp_rnnt.rnnt_loss, warprnnt_numba.rnnt_loss, warprnnt_pytorch.rnnt_loss
+    for loss in (*functions, optimized_transducer.TransducerLoss(5, "average")):
         options = {"from_log_softmax": False} if isinstance(loss, torch.nn.Module) else {"reduction": "average"}
         with pytest.raises(ValueError, match="reduction must be one of"):
             loss(*vector.batch(), **options)
@@ -339,8 +338,10 @@ def test_mistaken_arguments_are_named():
         warprnnt_numba.rnnt_loss(logits, *transcripts, clamp="1e-3")
     with pytest.raises(TypeError, match=r"acts must be a torch\.Tensor"):
         warpctc_pytorch.CTCLoss()(np.zeros((2, 1, 3)), [1], [2], [1])
-    with pytest.warns(UserWarning, match="acts as 'none'") as caught:
-        warprnnt_numba.RNNTLossNumba(reduction="average")(logits, *transcripts)
+    with pytest.raises(TypeError, match=r"pass fastemit_lambda=0\.001"):
+        warprnnt_pytorch.RNNTLoss(0, 0.001)(logits, *transcripts)
+    with pytest.warns(UserWarning, match="blank") as caught:
+        warprnnt_numba.RNNTLossNumba(blank=1)(logits, *transcripts)
     assert caught[0].filename == __file__
 
 

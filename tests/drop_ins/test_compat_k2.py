@@ -144,6 +144,35 @@ def test_junk_in_the_padding_of_am_and_lm(load, scales):
     assert_grad(*results)
 
 
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
+def test_rows_of_lm_that_are_not_finite_are_left_out_of_the_unigram(load, junk):
+    vector = load("fast_rnnt_smoothed")
+    lm, am, options = vector.leaf("lm"), vector.leaf("am"), {"boundary": vector["boundary"], "reduction": "none"}
+    results = []
+    for side in (lm, torch.nn.functional.pad(lm, (0, 0, 0, 2), value=junk)):
+        losses = k2.rnnt_loss_smoothed(side, am, vector["targets"], 0, **options)
+        results.append((losses, *torch.autograd.grad(losses.sum(), (lm, am))))
+    assert_grad(*results)
+    broken = lm.detach().clone()
+    broken[0, 0, 0] = torch.nan
+    losses = k2.rnnt_loss_smoothed(broken, am, vector["targets"], 0, **options)
+    assert losses.isnan().tolist() == [True] + [False] * (len(lm) - 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*blank")
+def test_a_label_equal_to_the_blank_keeps_its_own_posterior(torch_backend):
+    am, lm = (torch_backend.put(np.random.default_rng(0).normal(size=(1, rows, 4))) for rows in (5, 3))
+    logits, symbols = am[:, :, None] + lm[:, None], [0, 2]
+    scores = logits[0].cpu().log_softmax(2)
+    px = torch.nn.functional.pad(scores[:, [0, 1], symbols].T, (0, 1), value=-1e9).requires_grad_()
+    py = scores[:, :, 0].T.clone().requires_grad_()
+    expected = torch.autograd.grad(plain_recursion(px, py, 2, 5), (px, py))
+    with torch_backend.active():
+        for function, floats in ((k2.rnnt_loss, [logits]), (k2.rnnt_loss_simple, [lm, am])):
+            _, found = function(*floats, [symbols], 0, return_grad=True)
+            torch.testing.assert_close([part[0].cpu() for part in found], expected)
+
+
 @pytest.mark.parametrize("scales", [(0.25, 0.1), (1.0, 0.0)])
 def test_a_forbidden_class_changes_nothing(load, scales):
     vector = load("fast_rnnt_smoothed")

@@ -31,6 +31,34 @@ from warprnnt_numba.rnnt_loss.rnnt_pytorch import rnnt_loss
 from warprnnt_pytorch import RNNTLoss
 assert rnnt_loss.__module__ == "cupy_rnnt.compat.warprnnt_numba"
 
+import importlib.util
+sys.modules["torchaudio"] = None  # As if it were not installed.
+install("torchaudio")
+for path, public in {
+    "fast_rnnt.mutual_information": "mutual_information_recursion",
+    "fast_rnnt.rnnt_loss": "rnnt_loss_pruned",
+    "k2.mutual_information": "mutual_information_recursion",
+    "k2.rnnt_loss": "rnnt_loss_pruned",
+    "optimized_transducer.transducer_loss": "TransducerLoss",
+    "torchaudio.functional.functional": "rnnt_loss",
+    "torchaudio.transforms": "RNNTLoss",
+    "warp_rnnt": "rnnt_loss",
+    "warpctc_pytorch": "CTCLoss",
+    "warprnnt_numba.rnnt_loss": "RNNTLossNumba",
+    "warprnnt_numba.rnnt_loss.rnnt_pytorch": "rnnt_loss",
+    "warprnnt_pytorch": "RNNTLoss",
+}.items():
+    package, _, module = path.rpartition(".")
+    forms = [f"from {path} import {public} as found", f"from {path} import *; found = {public}"]
+    forms += [f"found = importlib.import_module('{path}').{public}; assert importlib.util.find_spec('{path}')"]
+    if path not in ("fast_rnnt.rnnt_loss", "k2.rnnt_loss", "optimized_transducer.transducer_loss"):
+        # In the real libraries too, a function hides each of those three modules from these forms.
+        forms += [f"import {path}; found = {path}.{public}", f"import {path} as x; found = x.{public}"]
+        forms += [f"from {package} import {module} as x; found = x.{public}"] * bool(package)
+    for form in forms:
+        exec(form, scope := {"importlib": importlib})
+        assert scope["found"] is getattr(sys.modules["cupy_rnnt.compat." + path.split(".")[0]], public), form
+
 import k2, torch
 assert RNNTLoss(fastemit_lambda=0.0)(torch.zeros(1, 1, 2, 2), [[1]], [1], [1]) == torch.tensor(4.0).log()
 with pytest.raises(AttributeError, match="k2.RaggedTensor needs the real k2"):
