@@ -1,20 +1,32 @@
-import pytest
+import os
 
-from support.front_ends import all_backends
+import pytest
+import torch
+
+from support.front_ends import NotOffered, all_backends
+
+# NVIDIA's containers turn TF32 on, but the tolerances here are float32's. test_gpu.py has the cases with it on.
+for name in ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE", "CUPY_TF32"):
+    os.environ.pop(name, None)
+torch.set_float32_matmul_precision("highest")
 
 BACKENDS = all_backends()
 collect_ignore = [] if "tensorflow" in map(repr, BACKENDS) else ["front_ends_tf"]
 
 
-def pytest_collection_modifyitems(config, items):
-    """Leave out the tests of functions that their front end does not offer."""
-    kept, dropped = [], []
-    for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        chosen = parameters.get("backend")
-        (dropped if chosen in BACKENDS and not chosen.can_run(item.function, parameters) else kept).append(item)
-    config.hook.pytest_deselected(items=dropped)
-    items[:] = kept
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test ends where it asks its front end for a function that is not offered. That is no skip, and no pass."""
+    try:
+        return (yield)
+    except NotOffered as absent:
+        pyfuncitem.user_properties.append(("not offered", str(absent)))
+        return True
+
+
+def pytest_report_teststatus(report):
+    if report.when == "call" and "not offered" in dict(report.user_properties):
+        return "not offered", "-", "NOT OFFERED"
 
 
 def _fixture(keep):

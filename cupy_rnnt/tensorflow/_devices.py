@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from cupy_rnnt._core import dlpack, halves
 from cupy_rnnt._core.interfaces import AnyArray, Backend
-from cupy_rnnt._core.specs import Spec
+from cupy_rnnt._core.specs import Spec, ceil_div
 from cupy_rnnt._cuda import driver
 from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._cuda.device import CupyDevice
@@ -72,7 +72,7 @@ class Gpu:
     """
 
     def __init__(self, device: str) -> None:
-        self.cupy, self.number = driver.cupy(), _cuda_number(device)
+        self.cupy, self.name, self.number = driver.cupy(), device, _cuda_number(device)
         self.backend: Backend[Any, Any] = CudaBackend(CupyDevice(self.number), driver.driver_for(self.number))
         self.spare: dict[int, list[tf.Tensor]] = {}  # By size. TensorFlow must not have these while our kernels run.
 
@@ -88,7 +88,7 @@ class Gpu:
     def _lend(self, size: int) -> Any:
         """CuPy's allocator. Its own pool would hold blocks after the call."""
         spare = self.spare.setdefault(size, [])
-        tensor = spare.pop() if spare else _empty(Spec((-(-size // 4),), "float32"))
+        tensor = spare.pop() if spare else _empty(Spec((ceil_div(size, 4),), "float32"))
         return self._pointer(tensor, _Loan(tensor, spare))
 
     def _pointer(self, tensor: tf.Tensor, owner: object) -> Any:
@@ -96,6 +96,8 @@ class Gpu:
         return cuda.MemoryPointer(cuda.UnownedMemory(_address(tensor), size, owner, self.number), 0)
 
     def view(self, name: str, tensor: tf.Tensor) -> AnyArray:
+        if tensor.backing_device != self.name:  # TensorFlow moves an operation that has no GPU kernel, in silence.
+            raise RuntimeError(f"TensorFlow keeps {name} ({tensor.dtype.name}) on the host, and not on {self.name}.")
         dtype = halves.dtype_of(tensor.dtype.name)
         return self.cupy.ndarray(tuple(tensor.shape), dtype, self._pointer(tensor, tensor))
 

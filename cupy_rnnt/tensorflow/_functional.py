@@ -82,7 +82,8 @@ def joint_rnnt_loss(
     """The differentiable :func:`cupy_rnnt.joint_rnnt_loss`.
 
     ``weight`` is [V, H], the transpose of a ``Dense`` layer's kernel. The default ``seed`` is drawn from
-    ``tf.random`` at every step, in a graph too. It may also be a scalar tensor.
+    ``tf.random`` at every step, in a graph too. It may also be a scalar tensor. Under ``tf.recompute_grad``,
+    dropout needs one that was drawn outside.
     """
     return _loss(fused.LOSS, locals())
 
@@ -96,12 +97,13 @@ def _loss(operation: Operation[Any], arguments: Mapping[str, Any], **private: An
 def _call(operation: Operation[Any], arguments: Mapping[str, Any], private: Mapping[str, Any]) -> tf.Tensor:
     options = parse_options(**{name: value for name, value in arguments.items() if name in CHECKS})
     inputs = {name: arguments.get(name) for name in operation.inputs}
+    draws = "seed" in inputs and inputs["seed"] is None and options.dropout > 0
     if "seed" in inputs:
         inputs["seed"] = _seed(inputs["seed"], options.dropout)
     given = {
         name: _tensor(name, value) for name, value in inputs.items() if value is not None or name not in OPTIONAL_INPUTS
     }
-    return differentiable(operation, given, changed(options, **private))
+    return differentiable(operation, given, changed(options, **private), repeatable=not draws)
 
 
 def _seed(seed: Any, dropout: float) -> tf.Tensor | None:

@@ -11,7 +11,9 @@ import tensorflow as tf
 from cupy_rnnt._core.interfaces import AnyArray
 from cupy_rnnt._core.options import CHECKS, Topology, parse_options
 from cupy_rnnt._topology import TDT, MultiBlank
+from cupy_rnnt.tensorflow._added_loss import LayerCall, inform_models_of
 from cupy_rnnt.tensorflow._functional import rnnt_loss
+from cupy_rnnt.tensorflow._recomputing import is_recomputed
 
 _TOPOLOGIES = {kind.__name__: kind for kind in (TDT, MultiBlank)}
 _KEYWORDS = [name for name in inspect.signature(rnnt_loss).parameters if name in CHECKS]
@@ -20,6 +22,8 @@ _KEYWORDS = [name for name in inspect.signature(rnnt_loss).parameters if name in
 @tf.keras.utils.register_keras_serializable("cupy_rnnt")
 class RNNTLoss(tf.keras.layers.Layer):
     """Returns :func:`rnnt_loss`, and adds it to the model's losses: with ``reduction="none"``, its mean.
+
+    The added loss follows the ``sample_weight`` of ``fit`` and ``evaluate``.
 
     It is a layer because Keras asks layers, and not losses, whether XLA may be used, and casts a loss's arguments.
     """
@@ -44,6 +48,7 @@ class RNNTLoss(tf.keras.layers.Layer):
         for name in _KEYWORDS:
             setattr(self, name, given[name])
         parse_options(**self._keywords())
+        inform_models_of(RNNTLoss)
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _KEYWORDS}
@@ -56,9 +61,11 @@ class RNNTLoss(tf.keras.layers.Layer):
         target_lengths: AnyArray,
         band_starts: AnyArray | None = None,
     ) -> tf.Tensor:
-        loss = rnnt_loss(logits, targets, logit_lengths, target_lengths, band_starts=band_starts, **self._keywords())
-        self.add_loss(tf.reduce_mean(loss))
-        return loss
+        each: dict[str, Any] = self._keywords() | {"reduction": "none"}
+        losses = rnnt_loss(logits, targets, logit_lengths, target_lengths, band_starts=band_starts, **each)
+        call = LayerCall(self.name, losses, target_lengths, self.reduction, self.zero_infinity, is_recomputed())
+        self.add_loss(call.added())
+        return call.result
 
     def compute_mask(self, *_: Any, **__: Any) -> None:
         """The lengths say what is padding. Keras would warn that a mask is lost here."""

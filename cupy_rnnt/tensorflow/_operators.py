@@ -11,6 +11,7 @@ from cupy_rnnt._core.options import Options, changed
 from cupy_rnnt._core.specs import Spec, Specs
 from cupy_rnnt._losses.operation import Operation, described, execute
 from cupy_rnnt.tensorflow import _devices
+from cupy_rnnt.tensorflow._recomputing import is_recomputed
 
 Tensors = Mapping[str, tf.Tensor]
 
@@ -20,8 +21,11 @@ _DEVICES: list[str] = []
 _PLACE = "place"
 
 
-def differentiable(operation: Operation[Any], given: Tensors, options: Options) -> tf.Tensor:
-    """Return the first result. TensorFlow does not tell which gradients it will want, so all are prepared for."""
+def differentiable(operation: Operation[Any], given: Tensors, options: Options, repeatable: bool) -> tf.Tensor:
+    """Return the first result. TensorFlow does not tell which gradients it will want, so all are prepared for.
+
+    A call is ``repeatable`` unless it draws a seed.
+    """
     backward = operation.backward
     assert backward is not None
     options = changed(options, save=True, wanted=[name in given for name in backward.outputs])
@@ -33,6 +37,12 @@ def differentiable(operation: Operation[Any], given: Tensors, options: Options) 
         results[first].set_shape([size or None for size in _sketch(operation, given, options)[first].shape])
 
     def gradients(upstream: Any) -> list[tf.Tensor]:
+        if not repeatable and is_recomputed():  # Here, since the forward pass may have been traced before.
+            raise ValueError(
+                "Under tf.recompute_grad or a RematScope, dropout with seed=None would draw another mask for the "
+                "gradient. Draw seed = tf.random.uniform((), maxval=2**62, dtype=tf.int64) outside the recomputed "
+                "function, and pass it in. Or leave the fused loss out of it: it already recomputes its logits."
+            )
         upstream = tf.convert_to_tensor(upstream)  # After a gather it is IndexedSlices.
         sources = [upstream, *floats.values()]
         with tf.device(results[first].device):
@@ -64,6 +74,7 @@ def _call(operation: Operation[Any], given: Tensors, options: Options) -> dict[s
             "XLA cannot compile cupy_rnnt's losses. Pass jit_compile=False to model.compile or tf.function, or use "
             "the layer RNNTLoss, which tells Keras so. A function that holds only the network can still be compiled."
         )
+    _forbid_export()
     names, specs = list(given), {**_sketch(operation, given, options), _PLACE: Spec((), "int64")}
 
     def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -74,6 +85,17 @@ def _call(operation: Operation[Any], given: Tensors, options: Options) -> dict[s
     results = tf.py_function(run, list(given.values()), types, name=f"cupy_rnnt_{operation.name}")
     # Or a persistent tape would differentiate the py_function itself, by way of the saved results.
     return dict(zip(specs, map(tf.stop_gradient, results), strict=True))
+
+
+def _forbid_export() -> None:
+    """A SavedModel would hold only the py_function's name. The branch or the body of a loop marks its callers too."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        graph.mark_as_unsaveable(
+            "cupy_rnnt's losses are Python functions, which a SavedModel cannot hold. Export the network without the "
+            "loss, such as keras.Model(inputs, logits), and keep the whole model in a .keras file or a checkpoint."
+        )
+        graph = graph.outer_graph
 
 
 def _sketch(operation: Operation[Any], given: Tensors, options: Options) -> Specs:
@@ -89,7 +111,8 @@ def _sketch(operation: Operation[Any], given: Tensors, options: Options) -> Spec
 
 
 def _run(operation: Operation[Any], given: Tensors, options: Options) -> dict[str, tf.Tensor]:
-    device = _DEVICES[int(given[_PLACE])] if _PLACE in given else given[operation.inputs[0]].device
+    # Inside a py_function, a tensor's ``device`` is the CPU wherever its memory is.
+    device = _DEVICES[int(given[_PLACE])] if _PLACE in given else given[operation.inputs[0]].backing_device
     if device not in _DEVICES:
         _DEVICES.append(device)
     with _devices.entered(device) as place:

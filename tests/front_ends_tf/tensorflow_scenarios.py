@@ -1,9 +1,5 @@
-"""TensorFlow's memory under CuPy's real host code, whose launches land on the emulator.
+"""TensorFlow's memory under CuPy's real host code, whose launches land on the emulator."""
 
-TensorFlow's CPUs stand for a GPU, which CUDA calls number 2.
-"""
-
-import ctypes
 import gc
 import weakref
 from types import SimpleNamespace
@@ -12,34 +8,29 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import pytest
+
+from support.tensorflow_double import CUDA_NUMBER, DOUBLE, GPU, MEMORY, has_kernels, on_gpu
+
+# isort: split
 import tensorflow as tf
 
 import cupy_rnnt
 from cupy_rnnt._cuda import driver
-from cupy_rnnt._cuda.device import CupyDevice
-from cupy_rnnt.tensorflow import _devices, _operators, joint_rnnt_loss, rnnt_loss
-from support import cupy_double
+from cupy_rnnt.tensorflow import RNNTLoss, _devices, ctc_loss, joint_rnnt_loss, rnnt_loss
 from support.expectations import assert_close, ragged_batch
 from support.reference import by_enumeration
 
-GPU, CUDA_NUMBER = "/job:localhost/replica:0/task:0/device:CPU:1", 2
 BATCH = ragged_batch()
-
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
-DOUBLE = cupy_double.install([(9, 0)] * 3)
+KERNELS = ["prepare", "score", "sweep", "finish", "gradient"]
 cupy = driver.cupy()
-has_kernels = _devices.has_kernels
 
 
 @pytest.fixture(autouse=True)
-def double(monkeypatch):
-    monkeypatch.setattr(_devices, "has_kernels", lambda device: True)
-    monkeypatch.setattr(cupy.cuda.runtime, "pointerGetAttributes", lambda _: SimpleNamespace(device=CUDA_NUMBER))
+def double():
     for record in (DOUBLE.launches, DOUBLE.mallocs, DOUBLE.synchronisations):
         record.clear()
     yield DOUBLE
+    DOUBLE.finish()
     assert not DOUBLE.failures
     assert not DOUBLE.mallocs, "memory was taken from CUDA, and not from TensorFlow"
 
@@ -58,7 +49,7 @@ def events(monkeypatch):
         weakref.finalize(tensor, log.append, "free")
         return tensor
 
-    monkeypatch.setattr(_devices, "_cuda_number", lambda device: CUDA_NUMBER)
+    _devices._cuda_number(MEMORY)  # Its probe is made once.
     note(tf.experimental.dlpack, "to_dlpack", "export")
     note(driver.CupyDriver, "launch", "launch")
     monkeypatch.setattr(_devices, "_empty", watched)
@@ -68,7 +59,7 @@ def events(monkeypatch):
 
 
 def step(logits, *transcripts, **options):
-    with tf.device(GPU), tf.GradientTape() as tape:
+    with on_gpu(), tf.GradientTape() as tape:
         logits = tf.identity(logits)
         tape.watch(logits)
         losses = rnnt_loss(logits, *transcripts, blank=0, reduction="none", **options)
@@ -87,20 +78,49 @@ def assert_right(results, batch):
 def test_our_kernels_run_on_the_gpu_that_cuda_names(double, dtype, run):
     batch = ragged_batch(dtype)
     assert_right(run(*map(tf.constant, batch)), batch)
-    assert [launch.name for launch in double.launches] == ["prepare", "score", "sweep", "finish", "gradient"]
+    assert [launch.name for launch in double.launches] == KERNELS
     assert {launch.device for launch in double.launches} == {CUDA_NUMBER}
     assert cupy.cuda.runtime.getDevice() == 0
 
 
+def test_keras_fit_runs_the_kernels(double):
+    inputs = [tf.keras.Input(array.shape[1:], dtype=array.dtype.name) for array in BATCH]
+    shift = tf.keras.layers.Dense(7, kernel_initializer="identity")
+    finite = BATCH._replace(logits=np.nan_to_num(BATCH.logits))
+
+    class OnGpu(RNNTLoss):
+        def call(self, *inputs):
+            with tf.device(GPU):  # Where TensorFlow would place it, if this were a GPU.
+                return super().call(*inputs)
+
+    model = tf.keras.Model(inputs, OnGpu(blank=0, reduction="sum")(shift(inputs[0]), *inputs[1:]))
+    model.compile(tf.keras.optimizers.SGD(1.0))
+    model.fit(list(finite), verbose=0)
+    assert_close(shift.bias.numpy(), -by_enumeration(*BATCH, blank=0).grad.sum((0, 1, 2)))
+    assert [launch.name for launch in double.launches] == KERNELS
+
+
+def test_ctc_in_a_graph(double):
+    arrays = BATCH.logits[:, :, 0], *BATCH[1:]
+
+    @tf.function
+    def losses(*arrays):
+        with on_gpu():
+            return ctc_loss(*arrays, blank=0, reduction="none")
+
+    assert_close(losses(*arrays).numpy(), cupy_rnnt.ctc_loss(*arrays, blank=0, reduction="none").astype(np.float64))
+    assert [launch.name for launch in double.launches] == KERNELS[:-1]
+
+
 def test_the_logits_and_the_gradient_are_not_copied():
-    with tf.device(GPU):
-        logits = tf.constant(BATCH.logits)
+    with tf.device(MEMORY):
+        logits = tf.identity(BATCH.logits)
     with mock.patch.object(driver.CupyDriver, "launch", autospec=True, side_effect=driver.CupyDriver.launch) as spy:
         losses, grad = step(logits, *BATCH[1:])
     addresses = [int(argument) for argument in spy.call_args.args[4] if isinstance(argument, (int, np.integer))]
     assert _devices._address(logits) in addresses
     assert _devices._address(grad) in addresses
-    assert losses.device == grad.device == GPU
+    assert losses.device == grad.device == MEMORY
 
 
 @pytest.mark.parametrize("run", [step, tf.function(step)], ids=["eager", "graph"])
@@ -124,7 +144,7 @@ def test_an_error_waits_too(events):
 
 
 def test_working_memory_is_reused_within_a_call_and_given_back_after_it(events):
-    with _devices.entered(GPU):
+    with _devices.entered(MEMORY):
         held = cupy.empty(1000)
         addresses = {cupy.empty(1000).data.ptr for _ in range(5)}
     assert len(addresses | {held.data.ptr}) == 2
@@ -142,30 +162,15 @@ def test_a_step_leaves_nothing_to_the_garbage_collector(events):
         gc.enable()
 
 
-def on_host(array):
-    memory = (ctypes.c_char * array.nbytes).from_address(array.data.ptr)
-    return np.ndarray(array.shape, array.dtype, memory, strides=array.strides)
-
-
 @pytest.mark.parametrize("run", [lambda function: function, tf.function], ids=["eager", "graph"])
-def test_the_fused_joiner(double, monkeypatch, run):
-    """NumPy stands in for cuBLAS."""
-
-    def matmul(_, left, right, out, bias=None):
-        on_host(out)[...] = on_host(left) @ on_host(right) + (0 if bias is None else on_host(bias))
-
-    def add_matmul(_, left, right, total):
-        on_host(total)[...] += on_host(left) @ on_host(right)
-
-    monkeypatch.setattr(CupyDevice, "matmul", matmul)
-    monkeypatch.setattr(CupyDevice, "add_matmul", add_matmul)
+def test_the_fused_joiner(double, run):
     rng = np.random.default_rng(0)
     model = [rng.standard_normal(shape, np.float32) for shape in [(3, 5, 6), (3, 4, 6), (7, 6), (7,)]]
     options = {"blank": 0, "activation": "tanh", "dropout": 0.25, "seed": 5, "chunk_bytes": 1000}
 
     @run
     def joint_step(*model):
-        with tf.device(GPU), tf.GradientTape() as tape:
+        with on_gpu(), tf.GradientTape() as tape:
             tape.watch(model)
             loss = joint_rnnt_loss(*model, *BATCH[1:], **options)
             return loss, *tape.gradient(loss, model)
@@ -176,28 +181,26 @@ def test_the_fused_joiner(double, monkeypatch, run):
     assert {"join", "unjoin"} <= {launch.name for launch in double.launches}
 
 
-def test_backward_runs_where_forward_did(double, monkeypatch):
-    monkeypatch.setattr(_devices, "has_kernels", GPU.__eq__)
+@pytest.mark.parametrize("run", [lambda function: function, tf.function], ids=["eager", "graph"])
+def test_backward_runs_where_forward_did(double, run):
+    @run
+    def loss(logits):
+        with on_gpu():
+            return rnnt_loss(logits, *BATCH[1:], blank=0, reduction="none")
+
     logits = tf.constant(BATCH.logits)
-    with tf.device(GPU), tf.GradientTape() as tape:
-        tape.watch(logits)
-        losses = rnnt_loss(logits, *BATCH[1:], blank=0, reduction="none")
-    with tf.device("CPU:0"):
-        assert_right((losses, tape.gradient(losses, logits)), BATCH)
-    assert double.launches[-1].name == "gradient"
-
-
-def test_backward_in_a_graph_runs_where_forward_did(monkeypatch):
-    """Every CPU has one name inside a py_function, so forward is given another."""
-    monkeypatch.setattr(_operators, "_DEVICES", [])
-    logits, places = tf.constant(BATCH.logits), mock.Mock(side_effect=_devices.entered)
-    monkeypatch.setattr(_devices, "entered", places)
     with tf.GradientTape() as tape:
         tape.watch(logits)
-        losses = tf.function(lambda x: rnnt_loss(x, *BATCH[1:], blank=0, reduction="none"))(logits)
-    _operators._DEVICES[:] = [GPU]
-    assert_right((losses, tape.gradient(losses, logits)), BATCH)
-    assert [call.args == (GPU,) for call in places.call_args_list] == [False, True]
+        losses = loss(logits)
+    with tf.device("CPU:0"):
+        assert_right((losses, tape.gradient(losses, logits)), BATCH)
+    assert [launch.name for launch in double.launches] == KERNELS
+
+
+def test_a_tensor_that_stayed_on_the_host_is_not_given_to_a_kernel():
+    stray = tf.identity(BATCH.logits)
+    with _devices.entered(MEMORY) as place, pytest.raises(RuntimeError, match=r"keeps logits .* on the host"):
+        place.view("logits", stray)
 
 
 def test_no_utterances():
@@ -205,7 +208,13 @@ def test_no_utterances():
     assert (losses.shape, grad.shape) == ((0,), (0, 5, 4, 7))
 
 
-def test_tensors_on_the_cpu_stay_there(double, monkeypatch):
-    monkeypatch.setattr(_devices, "has_kernels", has_kernels)
-    assert_close(rnnt_loss(*BATCH, blank=0, reduction="none").numpy(), by_enumeration(*BATCH, blank=0).losses)
+@pytest.mark.parametrize("run", [rnnt_loss, tf.function(rnnt_loss)], ids=["eager", "graph"])
+def test_tensors_on_the_cpu_stay_there(double, run):
+    assert_close(run(*BATCH, blank=0, reduction="none").numpy(), by_enumeration(*BATCH, blank=0).losses)
     assert not double.launches
+
+
+@pytest.mark.parametrize("cuda", [True, False])
+def test_only_the_gpus_of_a_cuda_build_have_kernels(monkeypatch, cuda):
+    monkeypatch.setattr(tf.test, "is_built_with_cuda", lambda: cuda)
+    assert [has_kernels(name) for name in (MEMORY, GPU, MEMORY.replace("CPU", "GPU"))] == [False, False, cuda]

@@ -197,6 +197,58 @@ def test_a_persistent_tape_round_the_call(wrap):
         assert_close(tape.gradient(loss, logits).numpy(), by_enumeration(*BATCH, blank=0).grad)
 
 
+@both_modes
+@pytest.mark.parametrize("traced", [False, True], ids=["plain", "traced before"])
+def test_recomputed_dropout_needs_a_seed_from_outside(mode, traced):
+    inputs, options = joiner_inputs(), {"blank": 0, "activation": "tanh", "dropout": 0.5}
+    model = tensors_of(inputs[:4])
+
+    def recomputed(seed):
+        def loss(*model):
+            return ours.joint_rnnt_loss(*model, *inputs[4:], seed=seed, **options)
+
+        if traced:
+            loss = tf.function(loss)
+            loss(*model)
+        return mode(step(tf.recompute_grad(loss), 4))(*model)
+
+    with pytest.raises(ValueError, match="outside the recomputed function"):
+        recomputed(None)
+    loss, grads = cupy_rnnt.joint_rnnt_loss_and_grad(*inputs, seed=7, **options)
+    assert_same_bits(arrays_of(recomputed(tf.constant(7))), [loss, *grads])
+
+
+@both_modes
+def test_dropout_may_follow_a_recomputed_network(mode):
+    def loss(encoder, *rest):
+        return ours.joint_rnnt_loss(tf.recompute_grad(tf.tanh)(encoder), *rest, blank=0, activation="tanh", dropout=0.5)
+
+    def plain(encoder, *rest):
+        return ours.joint_rnnt_loss(tf.tanh(encoder), *rest, blank=0, activation="tanh", dropout=0.5)
+
+    runs = []
+    for function in (loss, plain):
+        tf.random.set_seed(1)
+        runs.append(arrays_of(mode(step(function))(*tensors_of(joiner_inputs()))))
+    tf.random.set_seed(None)
+    assert_same_bits(*runs)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, tf.function, lambda f: lambda x: tf.cond(tf.size(x) > 0, lambda: f(x), lambda: 0.0)],
+    ids=["directly", "nested", "in a branch"],
+)
+def test_a_saved_model_is_refused(tmp_path, wrap):
+    module = tf.Module()
+    loss = wrap(lambda x: ours.ctc_loss(x, [[1]], [2], [1], blank=0, reduction="sum"))
+    module.loss = tf.function(lambda x: loss(x), input_signature=[tf.TensorSpec([None, 2, 3])])
+    assert_close(module.loss(tf.zeros([1, 2, 3])).numpy(), np.log(3))  # Three of the nine paths.
+    with pytest.raises(ValueError, match="Export the network without the loss"):
+        tf.saved_model.save(module, tmp_path)
+    assert not list(tmp_path.glob("*.pb"))
+
+
 def test_a_persistent_tape_round_a_graph_of_the_fused_joiner():
     inputs, options = joiner_inputs(), {"blank": 0, "activation": "tanh"}
     model = tensors_of(inputs[:4])

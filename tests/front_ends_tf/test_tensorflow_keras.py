@@ -1,6 +1,7 @@
 """The layer in Keras models."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import numpy as np
@@ -15,6 +16,16 @@ from support.reference import by_enumeration, random_batch
 keras = tf.keras
 BATCH = random_batch([5, 4, 3, 5], [3, 1, 2, 0], 7)
 RATE = 0.25
+
+
+@functools.cache
+def mirrored():
+    """One for the process: TensorFlow confuses the collective operations of two."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def scope_of(replicas):
+    return mirrored().scope() if replicas == 2 else contextlib.nullcontext()
 
 
 def make_model(**options):
@@ -34,11 +45,113 @@ def fit_one_step(model, **keywords):
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_fit_descends_the_mean_loss(reduction, replicas):
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope() if replicas == 2 else contextlib.nullcontext():
+    with scope_of(replicas):
         loss, bias = fit_one_step(make_model(reduction=reduction))
     expected = by_enumeration(*BATCH, blank=0)
     assert_close(loss, expected.losses.mean())
     assert_close(bias, -RATE * expected.grad.sum((1, 2)).mean(0))
+
+
+WEIGHTS = np.float32([0.5, 0, 2, 1])
+DIVISORS = {"mean": 4, "none": 4, "sum": 1, "token_mean": 6}
+
+
+def weighted(reduction, weights=WEIGHTS):
+    """The loss, and the bias after one step."""
+    expected, shares = by_enumeration(*BATCH, blank=0), weights / DIVISORS[reduction]
+    return expected.losses @ shares, -RATE * shares @ expected.grad.sum((1, 2))
+
+
+@pytest.mark.parametrize(
+    ("reduction", "replicas", "eagerly"),
+    [("mean", 1, False), ("none", 1, True), ("sum", 2, False), ("token_mean", 2, False)],
+)
+def test_sample_weight_scales_each_utterance_of_the_whole_batch(reduction, replicas, eagerly):
+    with scope_of(replicas):
+        model = make_model(reduction=reduction)
+        model.compile(keras.optimizers.SGD(RATE), run_eagerly=eagerly)
+    loss, bias = weighted(reduction)
+    history = model.fit(list(BATCH), sample_weight=WEIGHTS, batch_size=4, shuffle=False, verbose=0).history
+    assert_close(np.float32(history["loss"][0]), loss)
+    assert_close(model.get_layer("shift").bias.numpy(), bias)
+
+
+def test_weights_count_however_they_come(tmp_path):
+    model, inputs = make_model(), tuple(BATCH)
+    model.compile(keras.optimizers.SGD(0.0))
+    dataset = tf.data.Dataset.from_tensors((inputs, np.zeros(4), WEIGHTS))
+    found = [
+        model.evaluate(inputs, None, 4, 0, WEIGHTS[:, None]),
+        model.evaluate(dataset, verbose=0),
+        model.test_on_batch(inputs, sample_weight=WEIGHTS),
+        *model.fit(inputs, validation_data=(inputs, None, WEIGHTS), verbose=0).history["val_loss"],
+    ]
+    assert_close(np.float32(found), np.full(4, weighted("mean")[0]))
+    assert_close(np.float32(model.evaluate(inputs, verbose=0)), weighted("mean", np.ones(4))[0])
+    with pytest.raises(ValueError, match=r"sample_weight for rnnt_loss\w* must be \[B\]"):
+        model.test_on_batch(inputs, sample_weight=np.ones((4, 5)))
+    tf.train.Checkpoint(model=model).save(tmp_path / "checkpoint")  # Nothing of ours is left in the model.
+
+
+def test_a_weight_of_zero_drops_an_utterance_with_no_alignment():
+    model = make_model()
+    model.compile(keras.optimizers.SGD(RATE))
+    loss = model.train_on_batch(list(BATCH._replace(logit_lengths=np.array([5, 0, 3, 5]))), sample_weight=WEIGHTS)
+    assert_close(np.float32(loss), weighted("mean")[0])
+    assert_close(model.get_layer("shift").bias.numpy(), weighted("mean")[1])
+
+
+def test_each_output_has_its_own_weights():
+    single = make_model(name="transducer")
+    model = keras.Model(single.inputs, [keras.ops.zeros_like(single.inputs[2], "float32"), single.output])
+    model.compile("sgd", loss=["mae", None])
+    loss = model.evaluate(list(BATCH), [np.ones(4), np.zeros(4)], sample_weight=[np.full(4, 3.0), WEIGHTS], verbose=0)
+    assert_close(np.float32(np.ravel(loss)[0]), 3 + weighted("mean")[0])
+    with pytest.raises(ValueError, match="none is for transducer"):
+        model.compute_loss(y_pred=model(list(BATCH)), sample_weight={"ctc": WEIGHTS})
+
+
+@pytest.mark.parametrize(("scale", "eagerly"), [(None, False), (None, True), (0.7, False)])
+def test_a_compiled_loss_that_passes_the_layers_on_is_refused(scale, eagerly):
+    model = make_model(reduction="none")
+    model = model if scale is None else keras.Model(model.inputs, scale * model.output)
+    model.compile("sgd", lambda _, loss: loss, run_eagerly=eagerly)
+    for run in (model.fit, model.evaluate):
+        with pytest.raises(ValueError, match=r"twice.*Leave loss= out of compile"):
+            run(list(BATCH), np.zeros(4), verbose=0)
+
+
+def test_a_model_without_the_layer_is_left_alone():
+    RNNTLoss(blank=0)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    model.compile("sgd", "mae")
+    assert model.evaluate(np.ones((4, 1)), np.zeros((4, 1)), sample_weight=WEIGHTS, verbose=0) == WEIGHTS.mean()
+
+
+@pytest.mark.parametrize("reduction", DIVISORS)
+def test_the_layer_reduces_as_the_function_does(reduction):
+    huge = BATCH._replace(logits=np.where(np.arange(7) == 0, -5e37, 0) + BATCH.logits * 0)
+    for batch in (BATCH, [array[:0] for array in BATCH], huge._replace(logits=huge.logits.astype(np.float32))):
+        options = {"blank": 0, "reduction": reduction, "zero_infinity": True}
+        np.testing.assert_allclose(RNNTLoss(**options)(*batch), rnnt_loss(*batch, **options), rtol=1e-6)
+
+
+def test_a_rematerialised_layer_is_refused_in_training():
+    with keras.RematScope(mode="list_of_layers", layer_names=["transducer"]):
+        model = make_model(name="transducer")
+    with pytest.raises(ValueError, match=r"transducer runs under.*outside the scope"):
+        fit_one_step(model)
+
+
+def test_export_is_refused_for_the_loss_and_works_for_the_network(tmp_path):
+    model = make_model()
+    fit_one_step(model)
+    with pytest.raises(ValueError, match="Export the network without the loss"):
+        model.export(tmp_path / "whole", verbose=False)
+    network = keras.Model(model.inputs[0], model.get_layer("shift").output)
+    network.export(tmp_path / "network", verbose=False)
+    loaded = tf.saved_model.load(tmp_path / "network")
+    assert_close(loaded.serve(BATCH.logits).numpy(), network(BATCH.logits).numpy())
 
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])

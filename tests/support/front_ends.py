@@ -20,6 +20,7 @@ import cupy_rnnt.torch
 from cupy_rnnt._arrays import calls
 from cupy_rnnt._core import halves
 from cupy_rnnt._cuda.backend import CudaBackend
+from cupy_rnnt._cuda.driver import driver_for
 from cupy_rnnt._cuda.source import source_of
 from cupy_rnnt._numpy.device import NumpyDevice
 from cupy_rnnt.torch import _devices
@@ -131,6 +132,14 @@ def on_emulator(side="end", launch=emulated_launch):
         yield
 
 
+def send_tensors_to(double):
+    """For the rest of the process, CPU tensors are on GPU 0 of CuPy's double."""
+    double.gpus.place(0, 2**47, device=0)
+    double.gpus.launch_blocking = True  # PyTorch's own work, and its frees, do not queue behind the kernels.
+    backend = CudaBackend(EmulatedTensors(torch.device("cpu")), driver_for(0))
+    mock.patch.object(_devices, "backend_for", lambda _: backend).start()
+
+
 def _storage(array):
     """The bytes that an array spans, and the offset of its first element among them."""
     low = sum((n - 1) * s for n, s in zip(array.shape, array.strides, strict=True) if s < 0)
@@ -138,6 +147,10 @@ def _storage(array):
     corner = array[tuple(slice(-1, None) if s < 0 else slice(1) for s in array.strides)]
     words = corner.reshape(1).view(np.uint8)
     return np.lib.stride_tricks.as_strided(words, (high - low + array.itemsize,), (1,)), -low
+
+
+class NotOffered(BaseException):
+    """A test asked a front end for a function that it lacks. No test's ``except`` or ``raises`` should catch this."""
 
 
 class ArrayFrontEnd:
@@ -163,9 +176,6 @@ class ArrayFrontEnd:
     def active(self):
         """The context in which to call ``self.module`` directly."""
         return on_emulator() if self.is_emulated else contextlib.nullcontext()
-
-    def can_run(self, test, parameters):
-        return True
 
     def put(self, array):
         if not self.is_emulated or not array.size or not array.ndim or not array.flags.aligned:

@@ -1,25 +1,20 @@
 """The front ends ``tensorflow`` and ``tensorflow-emulator``. Importing this imports TensorFlow."""
 
 import contextlib
-import inspect
-import re
 from unittest import mock
 
 import tensorflow as tf
 
-import cupy_rnnt
 import cupy_rnnt.tensorflow
 from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt.tensorflow import _devices
-from support.front_ends import FLOATS, ArrayFrontEnd, EmulatedDriver, GuardedArrays, emulated_launch
+from support.front_ends import FLOATS, ArrayFrontEnd, EmulatedDriver, GuardedArrays, NotOffered, emulated_launch
 
 # Two devices for the strategies. It cannot be changed once TensorFlow has run anything.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
-
-_ABSENT = [name for name in cupy_rnnt.__all__ if name.islower() and not name.endswith("_and_grad")]
-_ABSENT = re.compile("|".join(name for name in _ABSENT if name not in cupy_rnnt.tensorflow.__all__))
+tf.config.experimental.enable_tensor_float_32_execution(False)  # On a GPU, the models here would round their logits.
 
 
 class EmulatedHost(_devices.Host):
@@ -48,6 +43,12 @@ class TensorFlowFrontEnd(ArrayFrontEnd):
     def get(self, tensor):
         return tensor.numpy()[...]
 
+    def __getattr__(self, name):
+        call = super().__getattr__(name)
+        if name.removesuffix("_and_grad") not in self.module.__all__:
+            raise NotOffered(name)
+        return call
+
     def _call(self, name, args, kwargs):
         if not name.endswith("_and_grad"):
             return super()._call(name, args, kwargs)
@@ -61,11 +62,3 @@ class TensorFlowFrontEnd(ArrayFrontEnd):
         upstream = tf.cast(tf.convert_to_tensor(1 if upstream is None else upstream, dtype_hint=loss.dtype), loss.dtype)
         grads = tape.gradient(loss, leaves, tf.broadcast_to(upstream, loss.shape))
         return loss, grads[0] if count == 1 else (*grads, None)[:count]
-
-    def can_run(self, test, parameters):
-        """Not if the test, its parameters, or a helper or tuple in its file names a function that we do not offer."""
-        used = [test.__globals__.get(name) for name in test.__code__.co_names]
-        helpers = [value for value in used if getattr(value, "__globals__", None) is test.__globals__]
-        values = [*parameters.values(), *(item for value in used if type(value) is tuple for item in value)]
-        texts = [*map(inspect.getsource, [test, *helpers]), *(value for value in values if isinstance(value, str))]
-        return not any(map(_ABSENT.search, texts))
