@@ -35,7 +35,7 @@ def _with_torch(device: str) -> Compute:
         function = getattr(cupy_rnnt.torch, call.function)
         results = parts_of(function(*floats, *call.transcripts, blank=0, **call.options))
         if call.is_loss:
-            results += torch.autograd.grad(results[0].sum(), floats)
+            results += torch.autograd.grad(results[0], floats, torch.tensor(call.upstream, device=device))
         return [result.numpy(force=True) for result in results]
 
     return compute

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from cupy_rnnt._core.interfaces import HostArray
 
 # Relative errors. In float16 a joiner's logits are rounded too, and not only the results.
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
+_TF32_TOLERANCE = 8 * 2.0**-11  # For a float32 joiner whose library rounds what it multiplies to 11 bits.
 
 
 class Call(NamedTuple):
@@ -27,6 +28,11 @@ class Call(NamedTuple):
     def is_loss(self) -> bool:
         return self.function.endswith("_loss")
 
+    @property
+    def upstream(self) -> HostArray:
+        """For a loss: another weight for each utterance, if it has several."""
+        return np.array([1, 0.25] if self.options.get("reduction") == "none" else 1, np.float32)
+
 
 Compute = Callable[[Call], list[HostArray]]  # The results, and for a loss then its gradients.
 
@@ -39,7 +45,8 @@ def parts_of(result: Any) -> list[Any]:
 
 def with_arrays(call: Call, put: Callable[[Any], Any] = np.asarray) -> list[Any]:
     function = getattr(cupy_rnnt, call.function + "_and_grad" * call.is_loss)
-    return parts_of(function(*map(put, (*call.floats, *call.transcripts)), blank=0, **call.options))
+    options = call.options | ({"grad_output": call.upstream} if call.is_loss else {})
+    return parts_of(function(*map(put, (*call.floats, *call.transcripts)), blank=0, **options))
 
 
 def _known() -> tuple[Call, list[HostArray]]:
@@ -93,6 +100,7 @@ def _calls() -> Iterator[Call]:
     trained = _trained_joiner(rng)
     yield Call("a trained joiner", "joint_rnnt_loss", *trained, each)
     yield Call("a trained joiner's alignment", "joint_rnnt_align", *trained, {"activation": "tanh"})
+    yield Call("a trained joiner's occupancy", "joint_rnnt_occupancy", *trained, {"activation": "tanh"})
 
 
 @functools.cache
@@ -104,22 +112,51 @@ def _rounded(dtype: str) -> list[tuple[Call, list[HostArray]]]:
     return [(call, with_arrays(call._replace(floats=[x.astype(np.float64) for x in call.floats]))) for call in calls]
 
 
-def _fault(compute: Compute, call: Call, expected: list[HostArray]) -> str | None:
-    for number, (found, true) in enumerate(zip(compute(call), expected, strict=True)):
+def multiplies_in_tf32(compute: Compute) -> bool:
+    """Whether the fused loss is blind to a change in its weights that is too small for TF32, but not for float32."""
+    rng = np.random.default_rng(0)
+    sides = [rng.standard_normal((1, rows, 64), np.float32) for rows in (32, 8)]
+    weight = rng.standard_normal((64, 64)).astype(np.float16).astype(np.float32)
+    transcripts = [rng.integers(1, 64, (1, 7)), np.array([32]), np.array([7])]
+    first, second = (
+        compute(Call("", "joint_rnnt_loss", [*sides, nudged, weight[0]], transcripts, {"activation": "tanh"}))[0]
+        for nudged in (weight, weight * np.float32(1 + 2.0**-12))
+    )
+    return bool(first == second)
+
+
+def _comparable(call: Call, results: list[HostArray]) -> list[HostArray]:
+    """Rounding decides whether a cell at the threshold is listed, so a list of cells is spread over its lattice."""
+    if call.function != "joint_rnnt_occupancy":
+        return results
+    (cells, occupancy), (encoder, predictor) = results, call.floats[:2]
+    lattice = np.zeros((*encoder.shape[:2], predictor.shape[1]))
+    lattice[tuple(cells.T)] = occupancy
+    return [lattice]
+
+
+def _fault(compute: Compute, call: Call, expected: list[HostArray], tf32: bool = False) -> str | None:
+    tolerance = _TOLERANCES[call.floats[0].dtype.name]
+    if tf32 and call.function.startswith("joint_"):
+        tolerance = max(tolerance, _TF32_TOLERANCE)
+    pairs = zip(_comparable(call, compute(call)), _comparable(call, expected), strict=True)
+    for number, (found, true) in enumerate(pairs):
         error = np.linalg.norm(found - true) / np.linalg.norm(true)
-        if not error <= (_TOLERANCES[call.floats[0].dtype.name] if true.dtype.kind == "f" else 0):
+        if not error <= (tolerance if true.dtype.kind == "f" else 0):
             return f"{call.title}: {'a gradient' if call.is_loss and number else 'the result'} is off by {error:.1e}"
     return None
 
 
-def faults(compute: Compute) -> list[str]:
-    """An error ends the check, since a device is seldom of use after one."""
+def faults(compute: Compute, offered: Container[str] = cupy_rnnt.__all__) -> list[str]:
+    """Check the functions that are ``offered``. An error ends it, since a device is seldom of use after one."""
     found = []
     try:
         if fault := _fault(compute, *_known()):
             found.append(fault)
+        tf32 = multiplies_in_tf32(compute)
         for dtype in _TOLERANCES:
-            found += filter(None, (_fault(compute, *pair) for pair in _rounded(dtype)))
+            pairs = [(call, expected) for call, expected in _rounded(dtype) if call.function in offered]
+            found += filter(None, (_fault(compute, *pair, tf32) for pair in pairs))
     except Exception as error:
         found.append(f"{type(error).__name__}: {error}")
     return found

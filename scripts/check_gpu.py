@@ -1,5 +1,6 @@
-"""Run the GPU tests, compute-sanitizer and the benchmark within ten minutes, and write check.json beside their logs.
+"""Prove, test, sanitize and time the GPU code within ten minutes, and write check.json beside the logs.
 
+The part "first" takes under two minutes: it runs every kernel through each front end, and times the fused step.
 Any other argument, such as --lengths CSV or --suite joint, goes to the benchmark.
 Where the checkout has no .git, name its commit in CUPY_RNNT_COMMIT.
 """
@@ -9,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -27,9 +29,15 @@ sys.path.insert(0, str(ROOT))
 
 from cupy_rnnt._cuda.kernels import KERNELS  # noqa: E402
 
-PARTS = ("tests", "memcheck", "racecheck", "benchmark")
-SECONDS = 560  # For everything. The first three parts run side by side, and the benchmark then has the GPU to itself.
-SHARE_BEFORE_BENCHMARK = 0.45
+TESTING_PARTS = ("tests", "memcheck", "racecheck")  # These run side by side. What is timed has the GPU to itself.
+PARTS = ("first", *TESTING_PARTS, "benchmark")
+FRONT_ENDS = ("cupy", "torch", "tensorflow")
+SECONDS = 560  # For everything.
+FIRST_SHARE = 0.2  # Of that.
+PROOFS_SHARE = 0.6  # Of the first part's time. The headline has all that they leave.
+SHARE_BEFORE_BENCHMARK = 0.45  # Of what the first part leaves.
+NOT_FOR_CUDA = "not built for CUDA"
+HEADLINE = ("--suite", "joint", "--only", "Flash", "--no-peers")
 GRACE_SECONDS = 10
 TESTS = (
     "tests/backends/test_gpu.py",
@@ -65,11 +73,18 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("output", type=Path, help="the folder for check.json and the logs")
     add("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
-    add("--seconds", type=float, default=SECONDS, help="for all the parts together; default: %(default)s")
+    add("--front-ends", nargs="+", choices=FRONT_ENDS, help="for the first part; default: all that are installed")
+    add("--tensorflow-python", metavar="PATH", help="the Python that has TensorFlow and CuPy, if it is another")
+    add("--seconds", type=float, help=f"for all the parts together; default: {SECONDS}, or a fifth for first alone")
     add("-k", dest="choice", metavar="EXPRESSION", help="keep only the tests that this selects, as in pytest")
     add("--rehearse", action="store_true", help="without a GPU: on the emulator, unsanitized, with tiny benchmarks")
     options, rest = parser.parse_known_args()
     options.benchmark, options.output = rest, options.output.resolve()
+    options.seconds = options.seconds or SECONDS * (FIRST_SHARE if options.parts == ["first"] else 1)
+    installed = [name for name in FRONT_ENDS if name == "cupy" or importlib.util.find_spec(name)]
+    options.front_ends = options.front_ends or [
+        *dict.fromkeys(installed + ["tensorflow"] * bool(options.tensorflow_python))
+    ]
     options.cards = _output_of("nvidia-smi", "--query-gpu=name,compute_cap,memory.total,driver_version", "--format=csv")
     if not options.cards and not options.rehearse:
         parser.error("nvidia-smi finds no GPU. Pass --rehearse to try this script without one.")
@@ -92,7 +107,9 @@ def _output_of(*command: str) -> list[str]:
 def _setting(options: argparse.Namespace) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in importlib.metadata.distributions():
-        if re.match(r"numpy$|torch(audio)?$|cupy(-|$)|nvidia-(cublas|cuda-nvrtc)", package.name or ""):
+        if re.match(
+            r"numpy$|torch(audio)?$|cupy(-|$)|tensorflow|keras$|nvidia-(cublas|cuda-nvrtc)", package.name or ""
+        ):
             versions.setdefault(package.name, package.version)
     versions["compute-sanitizer"] = " ".join(_output_of("compute-sanitizer", "--version")[-1:]) or None
     commit = os.environ.get("CUPY_RNNT_COMMIT") or "".join(_output_of("git", "describe", "--always", "--dirty"))
@@ -122,11 +139,20 @@ def _pytest(name: str, options: argparse.Namespace, scratch: Path) -> Part:
     return Part(name, command, environment, findings)
 
 
-def _benchmark(options: argparse.Namespace) -> Part:
-    folder = options.output / "benchmark"
-    command = [sys.executable, "-m", "benchmarks", "--suite", *SUITES, "--output", str(folder)]
+def _proof(front_end: str, options: argparse.Namespace, scratch: Path) -> Part:
+    python = (front_end == "tensorflow" and options.tensorflow_python) or sys.executable
+    findings = scratch / f"{front_end}.json"
+    command = [python, str(ROOT / "scripts" / "gpu_proof.py"), front_end, str(findings)]
+    # TensorFlow would take all the memory from the other two.
+    environment = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return Part(front_end, command + ["--rehearse"] * options.rehearse, environment, findings)
+
+
+def _benchmark(name: str, options: argparse.Namespace, *arguments: str) -> Part:
+    folder = options.output / name
+    command = [sys.executable, "-m", "benchmarks", "--output", str(folder)]
     command += ["--device", "cpu", "--quick"] if options.rehearse else ["--device", "cuda"]
-    return Part("benchmark", command + options.benchmark, {}, folder / "results.json")
+    return Part(name, [*command, *arguments], {}, folder / "results.json")
 
 
 def _finish(process: subprocess.Popen[bytes], seconds: float) -> str:
@@ -151,7 +177,7 @@ def _run(part: Part, options: argparse.Namespace, seconds: float) -> dict[str, A
         try:
             process = subprocess.Popen(
                 part.command,
-                cwd=Path.cwd() if part.name == "benchmark" else ROOT,  # The paths among its arguments are the user's.
+                cwd=ROOT if part.name in TESTING_PARTS else Path.cwd(),  # The paths among its arguments are the user's.
                 env=os.environ | part.environment,
                 stdout=file,
                 stderr=file,
@@ -166,41 +192,52 @@ def _run(part: Part, options: argparse.Namespace, seconds: float) -> dict[str, A
     with contextlib.suppress(OSError, ValueError):  # A part that was cut short may have left nothing.
         result |= json.loads(part.findings.read_text())
     lines = log.read_text(errors="replace").splitlines()
-    if part.name != "benchmark":
+    if part.name in TESTING_PARTS:
         result["sanitizer"] = [line.strip("= ") for line in lines if re.match("=+ (ERROR|RACECHECK) SUMMARY", line)]
         result["kernels_not_launched"] = [kernel for kernel in KERNELS if kernel not in result.get("launches", ())]
         if outcome == "passed" and result["kernels_not_launched"] and not options.choice:
             result["outcome"] = f"missed the kernels {', '.join(result['kernels_not_launched'])}"
     print(
         f"{part.name}: {result['outcome']} after {result['seconds']:.0f} s",
-        *lines[-(1 if outcome == "passed" else 15) :],
+        *lines[-(1 if outcome == "passed" and part.name != "headline" else 15) :],
         sep="\n    ",
         flush=True,
     )
     return result
 
 
+def _plan(options: argparse.Namespace, scratch: Path) -> list[tuple[list[Part], float]]:
+    """Groups of parts that run side by side, each with the second by which it must have ended."""
+    stages, first_ends = [], 0.0
+    if "first" in options.parts:
+        first_ends = options.seconds * (FIRST_SHARE if options.parts[1:] else 1)
+        stages.append(([_proof(name, options, scratch) for name in options.front_ends], PROOFS_SHARE * first_ends))
+        stages.append(([_benchmark("headline", options, *options.benchmark, *HEADLINE)], first_ends))
+    share = SHARE_BEFORE_BENCHMARK if "benchmark" in options.parts else 1
+    testing = [_pytest(name, options, scratch) for name in options.parts if name in TESTING_PARTS]
+    stages.append((testing, first_ends + share * (options.seconds - first_ends)))
+    if "benchmark" in options.parts:
+        stages.append(([_benchmark("benchmark", options, "--suite", *SUITES, *options.benchmark)], options.seconds))
+    return stages
+
+
 def main() -> int:
     options, start = _parse(), time.monotonic()
-    report = _setting(options) | {"parts": {name: {"outcome": "not finished"} for name in options.parts}}
-
-    def record(name: str, result: dict[str, Any]) -> None:
-        report["parts"][name] = result
-        (options.output / "check.json").write_text(json.dumps(report, indent=1))
-
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(PARTS)) as pool:
         os.environ.setdefault("CUPY_CACHE_DIR", f"{scratch}/kernels")  # Each kernel is compiled once for all parts.
-        paths = (ROOT, ROOT / "scripts", os.environ.get("PYTHONPATH"))
+        paths = (ROOT, ROOT / "scripts", ROOT / "tests", os.environ.get("PYTHONPATH"))
         os.environ.update(PYTHONPATH=os.pathsep.join(map(str, filter(None, paths))), PYTHONUNBUFFERED="1")
-        seconds = options.seconds * (SHARE_BEFORE_BENCHMARK if "benchmark" in options.parts else 1)
-        parts = [_pytest(name, options, Path(scratch)) for name in report["parts"] if name != "benchmark"]
-        running = {pool.submit(_run, part, options, seconds): part.name for part in parts}
-        for finished in as_completed(running):
-            record(running[finished], finished.result())
-        if "benchmark" in options.parts:
-            record("benchmark", _run(_benchmark(options), options, options.seconds - (time.monotonic() - start)))
+        stages = _plan(options, Path(scratch))
+        results = {part.name: {"outcome": "not finished"} for parts, _ in stages for part in parts}
+        report = _setting(options) | {"parts": results}
+        for parts, deadline in stages:
+            seconds = deadline - (time.monotonic() - start)
+            running = {pool.submit(_run, part, options, seconds): part.name for part in parts}
+            for finished in as_completed(running):
+                results[running[finished]] = finished.result()
+                (options.output / "check.json").write_text(json.dumps(report, indent=1))
     print(f"Wrote {options.output / 'check.json'}")
-    return int(any(part["outcome"] != "passed" for part in report["parts"].values()))
+    return int(any(result["outcome"] not in ("passed", NOT_FOR_CUDA) for result in results.values()))
 
 
 if __name__ == "__main__":

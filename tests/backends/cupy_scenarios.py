@@ -5,7 +5,6 @@ import contextlib
 import functools
 import os
 import sys
-import traceback
 from types import SimpleNamespace
 from unittest import mock
 
@@ -224,9 +223,8 @@ def too_little_memory():
     with machine() as (cupy, _):
         band = cupy.asarray(np.zeros((1, 50_000, 1, 2), np.float32))
         transcripts = np.ones((1, 50_000), int), [50_000], [50_000]
-        with pytest.raises(cupy.cuda.memory.OutOfMemoryError) as caught:
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="B = 1, T = 50000 and U = 50000"):
             step([band, *transcripts], band_starts=np.arange(50_000)[None], topology="modified")
-        assert "50000" in "".join(traceback.format_exception(caught.value)).replace(",", "")
         assert_right(step(map(cupy.asarray, make_batch())), make_batch())
 
 
@@ -407,7 +405,8 @@ def self_check():
     with machine(((8, 0), (8, 0))) as (_, double):
         double.fail_next_launch()
         assert main() == 1
-        assert {launch.name for launch in double.launches if launch.device == 1} == set(kernels.KERNELS)
+        launched = {launch.name for launch in double.launches if launch.device == 1}
+        assert set(kernels.KERNELS) - launched == {"split_upstream", "weigh_rows"}  # Those serve half matmuls.
 
 
 def cupy_arrays_cannot_capture_the_additive_joiner():

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import os
 import subprocess
 import sys
-from pathlib import Path
+import time
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from cupy_rnnt._core import dlpack
 from cupy_rnnt._cuda import driver
 from cupy_rnnt.compat import torchaudio as compat_torchaudio
 from cupy_rnnt.torch import _devices
+from support import python_path
 from support.front_ends import has_gpu
+from support.joint_reference import random_joint, trained_joint
 from support.reference import relative_error
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
@@ -129,7 +132,8 @@ def test_cupy_waits_for_a_slow_producer_on_a_side_stream(cupy, kind):
         assert_right(results, batch)
 
 
-def test_dlpack_waits_for_a_slow_producer_on_the_other_librarys_stream():
+@pytest.mark.parametrize("ours", ["null", "ptds"])
+def test_dlpack_waits_for_a_slow_producer_on_the_other_librarys_stream(cupy, ours):
     stream = torch.cuda.Stream()
     for seed in (0, 1):
         batch = make_batch(seed=seed)
@@ -137,7 +141,7 @@ def test_dlpack_waits_for_a_slow_producer_on_the_other_librarys_stream():
         true_logits = tensors["logits"]
         tensors["logits"] = torch.full_like(true_logits, torch.nan)
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), getattr(cupy.cuda.Stream, ours):
             torch.cuda._sleep(DELAY_CYCLES)
             tensors["logits"].copy_(true_logits)
             results = array_step(tensors, check=False)
@@ -218,6 +222,27 @@ def test_a_second_gpu_is_used_while_the_first_stays_current(cupy):
         torch_step(tensors | {"targets": tensors["targets"].to("cuda:0")})
     with pytest.raises(ValueError, match="targets is on GPU 0, but the logits are on GPU 1"):
         array_step(arrays | {"targets": cupy.asarray(batch["targets"])})
+
+
+def run_python(*arguments, **variables):
+    command, environment = [sys.executable, *arguments], os.environ | variables | {"PYTHONPATH": python_path()}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+UNUSED_FIRST_GPU = """
+import numpy as np, torch, cupy_rnnt
+logits = torch.zeros(1, 2, 2, 3, device="cuda:1") + 1
+loss, grad = cupy_rnnt.rnnt_loss_and_grad(logits, [[1]], [2], [1], blank=0)
+assert (loss.device.id, grad.device.id, torch.cuda.current_device()) == (1, 1, 0)
+assert abs(float(loss) - np.log(27 / 2)) < 1e-5
+"""
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
+def test_the_array_functions_take_tensors_of_a_second_gpu_when_the_first_was_never_used():
+    run_python("-c", UNUSED_FIRST_GPU)
 
 
 @contextlib.contextmanager
@@ -356,6 +381,33 @@ def test_a_cupy_graph_replays_on_new_logits_and_transcripts(cupy, kind):
             graph.launch(stream)
             stream.synchronize()
             assert_right(results, batch)
+
+
+def test_a_cupy_graph_changes_no_later_array_and_gives_its_memory_back(cupy):
+    batch, pool = make_batch(), cupy.cuda.MemoryPool()
+    with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(pool.malloc):
+        arrays = to_cupy(batch)
+        array_step(arrays)
+        before = pool.used_bytes()
+        stream.begin_capture()
+        try:
+            array_step(arrays, check=False)  # Its results are dropped.
+            results = array_step(arrays, check=False)
+        finally:
+            graph = stream.end_capture()
+        later = [cupy.asarray(np.full(512, 7, np.uint8)) for _ in range(1000)]
+        array_step(arrays)
+        graph.launch(stream)
+        assert_right(results, batch)
+        assert all((array.get() == 7).all() for array in later)
+
+        del graph, results, later
+        for _ in range(100):  # The driver reports a graph's end from a thread of its own.
+            array_step(arrays)
+            if pool.used_bytes() == before:
+                break
+            time.sleep(0.05)
+        assert pool.used_bytes() == before
 
 
 def test_the_additive_loss_cannot_be_captured_with_cupy_arrays(cupy):
@@ -521,10 +573,74 @@ def test_the_fused_backward_widens_where_cublas_cannot_sum_halves_in_float32(mon
         assert relative_error(found, true) < 8 * ROUNDING[dtype]
 
 
-def test_the_self_check_passes_on_every_gpu():
-    command = [sys.executable, "-m", "cupy_rnnt"]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
+def fused_step(joint, dtype=None, upstream=1.0):
+    """The loss and the gradients on the GPU, under any autocast."""
+    leaves = [torch.tensor(array).cuda().requires_grad_() for array in joint[:4]]
+    with torch.autocast("cuda", dtype) if dtype else contextlib.nullcontext():
+        loss = cupy_rnnt.torch.joint_rnnt_loss(*leaves, *map(torch.tensor, joint[4:]), blank=-1, activation="tanh")
+    return [to_host(result) for result in (loss, *torch.autograd.grad(loss * upstream, leaves))]
+
+
+def exact_step(joint):
+    loss, grads = cupy_rnnt.joint_rnnt_loss_and_grad(*joint.astype("f8"), blank=-1, activation="tanh")
+    return [loss, *grads]
+
+
+def worst_error(found, expected):
+    return max(map(relative_error, found, expected))
+
+
+def test_autocast_to_float32_keeps_the_fused_joiner_in_float32():
+    joint = random_joint((24, 20), (7, 5), size=64, classes=40)
+    assert worst_error(fused_step(joint, torch.float32), exact_step(joint)) < 2e-5
+
+
+@pytest.mark.parametrize("upstream", [1e-6, 1e-30, 65536.0, 1e26])
+def test_float16_autocast_is_as_accurate_for_any_upstream_gradient(upstream):
+    joint = random_joint((24, 20), (7, 5), size=64, classes=40)
+    grads = [grad / upstream for grad in fused_step(joint, torch.float16, upstream)[1:]]
+    assert worst_error(grads, exact_step(joint)[1:]) < 8 * ROUNDING[torch.float16]
+
+
+@pytest.fixture
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("shift", [0, 100, 10_000])
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16], ids=["tf32", "float16", "bfloat16"])
+def test_the_screen_allows_for_the_rounding_of_cublas(tf32, dtype, shift):
+    """A shift of every bias changes no probability, but coarsens the logits that the screen must bound."""
+    joint = trained_joint((96, 80), (40, 33), size=64, classes=136)
+    model = [torch.tensor(array).cuda() for array in joint._replace(bias=joint.bias + shift)]
+    with torch.autocast("cuda", dtype) if dtype else contextlib.nullcontext():
+        screened, whole = (
+            cupy_rnnt.torch.joint_rnnt_loss(*model, blank=-1, activation="tanh", min_occupancy=least)
+            for least in (None, 0)
+        )
+    torch.testing.assert_close(screened, whole, rtol=1e-4, atol=0)
+
+
+def test_with_tf32_the_fused_joiner_errs_by_its_rounding(tf32):
+    joint = random_joint((24, 20), (7, 5), size=64, classes=40)
+    assert worst_error(fused_step(joint), exact_step(joint)) < 8 * ROUNDING[torch.float16]
+
+
+@pytest.mark.parametrize("name", ["joint_rnnt_loss", "joint_rnnt_align"])
+def test_a_lattice_too_large_for_the_card_is_named(name):
+    frames, labels = 2_000_000, 1_000_000
+    sides = [torch.zeros(1, rows, 1).cuda() for rows in (frames, labels + 1)]
+    rest = torch.zeros(2, 1).cuda(), None, torch.ones(1, labels, dtype=torch.int32), [frames], [labels]
+    with pytest.raises(torch.OutOfMemoryError, match=rf"T = {frames} and U = {labels}.* GB"):
+        getattr(cupy_rnnt.torch, name)(*sides, *rest, blank=0, activation="tanh")
+    assert_right(torch_step(to_torch(make_batch())), make_batch())
+
+
+@pytest.mark.parametrize("tf32_on", "01", ids=["float32", "tf32"])
+def test_the_self_check_passes_on_every_gpu(tf32_on):
+    output = run_python("-m", "cupy_rnnt", TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=tf32_on, CUPY_TF32=tf32_on)
     for gpu in range(torch.cuda.device_count()):
-        assert f"CuPy on GPU {gpu}: ok" in result.stdout
-        assert f"PyTorch on cuda:{gpu}: ok" in result.stdout
+        assert f"CuPy on GPU {gpu}: ok" in output
+        assert f"PyTorch on cuda:{gpu}: ok" in output

@@ -4,11 +4,12 @@ import functools
 
 import pytest
 
+import cupy_rnnt
 from cupy_rnnt import _self_check
 from cupy_rnnt.__main__ import _with_cupy, _with_torch
 from cupy_rnnt._cuda.kernels import KERNELS
 from cupy_rnnt._cuda.source import source_of
-from support import emulator
+from support import emulator, torch_double
 from support.front_ends import all_backends, as_cupy_passes, emulated_launch, on_emulator
 
 needs_emulator = pytest.mark.skipif(not emulator.is_supported(), reason="needs the emulator")
@@ -50,7 +51,21 @@ def test_every_kernel_is_launched_and_passes_in_both_types():
     assert faults_with(launch, _with_torch("cpu")) == []
     for name, kernel in KERNELS.items():
         types = {variant.stored for variant in variants if variant.name == name}
-        assert types >= ({"float32", "float16"} if "stored" in kernel.compiled else {None}), name
+        floats = {"float16"} if name in ("split_upstream", "weigh_rows") else {"float32", "float16"}
+        assert types >= (floats if "stored" in kernel.compiled else {None}), name
+
+
+@needs_emulator
+@pytest.mark.parametrize("error", [0, 0.01])
+def test_tf32_passes_and_a_worse_matmul_does_not(monkeypatch, error):
+    compute, joiners = _with_torch("cpu"), [name for name in cupy_rnnt.__all__ if name.startswith("joint_")]
+    monkeypatch.setattr(_self_check, "_TOLERANCES", {"float32": _self_check._TOLERANCES["float32"]})
+    _self_check._rounded("float32")  # The expected values are NumPy's, and not the emulator's.
+    with on_emulator():
+        assert not _self_check.multiplies_in_tf32(compute)
+    with on_emulator(), torch_double.tf32(1 + error):
+        assert _self_check.multiplies_in_tf32(compute)
+        assert bool(_self_check.faults(compute, joiners)) == bool(error)
 
 
 @needs_emulator

@@ -1,4 +1,4 @@
-"""The few lines that need PyTorch's CUDA side, against its own source and with stand-ins for its C++."""
+"""The few lines that need PyTorch's CUDA side, with stand-ins for its C++."""
 
 import ast
 import concurrent.futures
@@ -32,12 +32,13 @@ def test_these_tests_cover_every_use_of_torch_cuda():
     assert uses == {("_devices.py", "get_device_capability"), ("_private.py", "current_stream")}
 
 
-def test_pytorchs_own_compiler_launches_on_the_same_raw_stream():
-    folder = Path(torch.__file__).parent
-    stubs = (folder / "_C" / "__init__.pyi").read_text(encoding="utf-8")
-    assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in stubs
-    inductor = (folder / "_inductor" / "codegen" / "cuda" / "device_op_overrides.py").read_text(encoding="utf-8")
-    assert "from torch._C import _cuda_getCurrentRawStream" in inductor
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of PyTorch")
+def test_the_stream_comes_from_the_function_that_pytorchs_own_compiler_calls():
+    from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
+
+    generated = {}
+    exec(CUDADeviceOpOverrides().import_get_raw_stream_as("get_raw_stream"), generated)
+    assert _private._raw_stream is generated["get_raw_stream"]
 
 
 @pytest.mark.parametrize("private", [True, False])

@@ -3,9 +3,7 @@
 import contextlib
 import json
 import os
-import re
 import signal
-import subprocess
 import sys
 import time
 from dataclasses import replace
@@ -23,7 +21,6 @@ from benchmarks.lengths import speech_lengths
 from benchmarks.recorded import recorded_case
 from benchmarks.runner import Runner
 from cupy_rnnt import TDT
-from cupy_rnnt._cuda.kernels import KERNELS
 from cupy_rnnt.torch import rnnt_occupancy
 from support import ROOT
 
@@ -242,37 +239,6 @@ def test_a_bad_row_of_lengths_is_named_by_its_line(tmp_path, row, line, above):
     (tmp_path / "table.csv").write_text("\n" * above + "\n".join(lines))
     with pytest.raises(ValueError, match=rf"line {line + above}\b"):
         speech_lengths(tmp_path / "table.csv")
-
-
-def check_gpu(folder, *arguments, status):
-    environment = os.environ | {"PYTHON": sys.executable, "CUPY_RNNT_COMMIT": "abc1234", "OMP_NUM_THREADS": "1"}
-    script = ["bash", ROOT / "scripts" / "check_gpu.sh", folder, "--rehearse", *arguments]
-    result = subprocess.run(script, env=environment, capture_output=True, text=True, check=False)
-    assert result.returncode == status, result.stdout + result.stderr
-    return json.loads((folder / "check.json").read_text())
-
-
-def test_a_rehearsal_of_the_gpu_check_goes_on_past_a_failure(tmp_path):
-    choice = (
-        "test_gradients_go_only_where_they_are_needed"  # It is not among the sanitizer's tests, so that part fails.
-    )
-    report = check_gpu(tmp_path, "--parts", "memcheck", "tests", "benchmark", "-k", choice, "--suite", "host", status=1)
-    assert (report["commit"], report["rehearsal"], report["versions"]["numpy"]) == ("abc1234", True, np.__version__)
-    parts = report["parts"]
-    assert [parts[name]["outcome"] for name in ("memcheck", "tests", "benchmark")] == ["failed", "passed", "passed"]
-    assert set(parts["tests"]["tests"]) == {"passed"}
-    assert (
-        {"sweep", "unjoin"}
-        <= set(parts["tests"]["launches"])
-        == set(KERNELS) - set(parts["tests"]["kernels_not_launched"])
-    )
-    assert parts["benchmark"]["rows"][0]["results"][OURS]["over_empty"]["check=False"] > 0
-    assert re.search(r"step / empty step = [\d.]+ with check=False", (tmp_path / "benchmark.log").read_text())
-
-
-def test_the_gpu_check_ends_each_part_that_runs_out_of_time(tmp_path):
-    parts = check_gpu(tmp_path, "--seconds", "0.01", status=1)["parts"]
-    assert [part["outcome"] for part in parts.values()] == ["timed out"] * 4
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 
+from cupy_rnnt.torch._devices import GpuTensors
 from support import cupy_double
 
 
@@ -21,6 +22,21 @@ def autocast(dtype=None):
         # Unlike CUDA's, the CPU's autocast takes half types only.
         with torch.autocast("cpu", dtype) if dtype.itemsize == 2 else torch.autocast("cpu", enabled=False):
             yield
+
+
+def tf32(gain=1):
+    """The fused joiner's float32 matmuls round their operands to 11 bits, as cuBLAS does with TF32 on."""
+
+    def rounded(tensor):
+        if tensor.dtype != torch.float32:
+            return tensor
+        return ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+    def rounding(method):
+        return lambda device, left, right, *rest: method(device, gain * rounded(left), rounded(right), *rest)
+
+    methods = {name: rounding(getattr(GpuTensors, name)) for name in ("matmul", "add_matmul")}
+    return mock.patch.multiple(GpuTensors, **methods)
 
 
 class CudaTensor(torch.Tensor):
