@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import csv
+import dataclasses
 import json
 import zipfile
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import chart, suites, tables
+from benchmarks import chart, kernels, suites, tables
 from benchmarks.cases import Case, Result
 from benchmarks.lengths import speech_lengths
 from benchmarks.recorded import ARRAYS, recorded_case
@@ -22,23 +23,28 @@ from cupy_rnnt._core.options import ACTIVATIONS
 
 def _recorded(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Case | None:
     if options.joiner is None:
-        if "recorded" in options.suite or options.durations or options.without or options.classes:
-            parser.error("the suite recorded, --durations, --without and --classes need --joiner")
+        if "recorded" in options.suite or options.durations or options.without or options.classes or options.dropout:
+            parser.error("the suite recorded, --durations, --without, --classes and --dropout need --joiner")
         return None
     if options.durations is None:
         parser.error("--joiner needs --durations: 0 1 2 3 4 for Parakeet TDT, or no numbers for a regular model")
+    if not 0 <= options.dropout < 1:
+        parser.error(f"--dropout must lie in [0, 1); got {options.dropout}")
     try:
-        return recorded_case(
+        case = recorded_case(
             options.joiner, options.activation, options.durations, options.blank, options.without, options.classes
         )
     except (OSError, EOFError, IndexError, TypeError, ValueError, zipfile.BadZipFile) as error:
         parser.error(f"cannot use the .npz {options.joiner}: {error}")
+    return dataclasses.replace(case, dropout=options.dropout)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--suite", nargs="+", choices=["all", *suites.SUITES], help="all omits large-joint and tune")
+    add(
+        "--suite", nargs="+", choices=["all", *suites.SUITES, "kernels"], help="all omits kernels, large-joint and tune"
+    )
     add("--tune", action="store_const", dest="suite", const=["tune"], help="sweep the kernels' launch parameters")
     add("--only", default="", metavar="SUBSTRING", help="keep the rows whose name and type hold this")
     add("--no-peers", action="store_true", help="measure cupy_rnnt alone")
@@ -55,6 +61,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--durations", nargs="*", type=int, metavar="N", help="TDT's, whose outputs come last; none for a regular model"
     )
     add("--activation", choices=ACTIVATIONS, default="relu", help="default: %(default)s")
+    add("--dropout", type=float, default=0.0, help="of its hidden layer; default: none")
     add("--blank", type=int, default=-1, help="default: the last class before any durations")
     add("--without", nargs="+", default=[], metavar="NAME", help="leave out the rows whose `condition` is this")
     add("--classes", type=int, metavar="V", help="cut the vocabulary to this size, and drop the durations")
@@ -123,6 +130,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not chart.draw(options.runs, options.output / "chart.png"):
             raise SystemExit("These runs hold no float32 row of the loss or joint suite with torchaudio in it.")
         return 0
+    if "kernels" in options.suite:
+        try:
+            text = kernels.table(options.only)
+        except ImportError as error:
+            raise SystemExit(f'The suite kernels needs pip install ".[cuda13]" nvidia-cuda-nvdisasm: {error}') from None
+        (options.output / "kernels.md").write_text(text)
+        print(text)
+        options.suite = [name for name in options.suite if name != "kernels"]
+        if not options.suite:
+            return 0
     with contextlib.closing(Runner(options.device)) as runner:
         run = _run(runner, options)
     chart.draw([run], options.output / "chart.png")

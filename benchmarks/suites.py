@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from benchmarks.cases import OURS, Case, Entry, Lengths, Peer, Row
 from cupy_rnnt import TDT, MultiBlank
@@ -24,6 +25,34 @@ _REPLAYED = Entry("CUDA graph", "benchmarks.steps:replayed")
 _FUSED = Entry("fused", "benchmarks.steps:fused")
 _PRUNED = Entry("pruned", "benchmarks.steps:pruned", exact=False)
 _TDT = TDT((0, 1, 2, 3, 4))
+# H, V, the topology and the dropout.
+_JOINERS = {
+    "V=500": (512, 500, "regular", 0.0),
+    "V=1025": (640, 1025, "regular", 0.0),
+    "V=1025, dropout": (640, 1025, "regular", 0.2),
+    "V=8193 TDT": (640, 8193, _TDT, 0.0),
+    "V=8193 TDT, dropout": (640, 8193, _TDT, 0.2),
+    "V=13088": (640, 13088, "regular", 0.0),
+}
+
+
+def _spread(frames: tuple[int, int], labels: tuple[int, int], cells: int, batch: int = 128) -> Lengths:
+    """Lengths from the least to the most of each, skewed so that they have about this many live cells."""
+    ranks = np.linspace(0, 1, batch)
+    mean_labels = cells / batch / np.mean(frames) - 1
+    skew = (labels[1] - mean_labels) / (mean_labels - labels[0])
+    frame_counts = np.interp(np.random.default_rng(0).permutation(ranks), (0, 1), frames)
+    return tuple(
+        (round(t), round(u)) for t, u in zip(frame_counts, np.interp(ranks**skew, (0, 1), labels), strict=True)
+    )
+
+
+# The three batches that NeMo's Flash RNN-T was measured on (github.com/MahmoudAshraf97/flash-rnnt-paper).
+FLASH_BATCHES = {
+    "short": _spread((47, 69), (29, 50), 282_687),
+    "medium": _spread((227, 244), (40, 96), 2_300_131),
+    "long": _spread((851, 885), (325, 458), 41_122_726),
+}
 
 
 @dataclass(frozen=True)
@@ -104,19 +133,19 @@ def joint(plan: Plan) -> Iterator[Row]:
     peer = Entry("torchaudio", "benchmarks.steps:torchaudio_joint", library="torchaudio")
     rivals = [peer] * any(peer.name == "torchaudio" for peer in plan.peers)
     for dtype in plan.dtypes:
-        for hidden, tokens, topology in ((512, 500, "regular"), (640, 1025, "regular"), (640, 8193, _TDT)):
-            case = replace(plan.speech(tokens), kind="joint", dtype=dtype, hidden=hidden, topology=topology)
-            name, entries = f"V={tokens}" + " TDT" * (topology == _TDT), [_FUSED, _PRUNED, *rivals * (tokens == 500)]
-            if tokens == 500 or dtype == "bfloat16":
+        for name, (hidden, tokens, topology, dropout) in _JOINERS.items():
+            case = replace(plan.speech(tokens), kind="joint", dtype=dtype, hidden=hidden)
+            case, entries = (
+                replace(case, topology=topology, dropout=dropout),
+                [_FUSED, _PRUNED, *rivals * (tokens == 500)],
+            )
+            if tokens == 500 or (dtype == "bfloat16" and not dropout):
                 yield Row(f"untrained {name}", case, entries)
             yield Row(f"trained-like {name}", replace(case, peaked=True), entries)
-    if plan.gpu:
-        # The published batch of NeMo's Flash RNN-T: 128 utterances with 2.3 million cells between them.
-        scale = math.sqrt(2.3e6 / 2 / plan.speech(batch=64).live_cells)
-        lengths = tuple((math.ceil(scale * t), round(scale * u)) for t, u in plan.lengths[:64]) * 2
+    for name, lengths in FLASH_BATCHES.items() if plan.gpu else ():
         case = Case(lengths, 1024, "float16", "joint", hidden=640, dropout=0.1)
-        yield Row("untrained Flash RNN-T batch", case, [_FUSED])
-        yield Row("trained-like Flash RNN-T batch", replace(case, peaked=True), [_FUSED, _PRUNED])
+        yield Row(f"untrained Flash RNN-T {name}", case, [_FUSED])
+        yield Row(f"trained-like Flash RNN-T {name}", replace(case, peaked=True), [_FUSED])
 
 
 def recorded(plan: Plan) -> Iterator[Row]:

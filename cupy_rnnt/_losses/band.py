@@ -10,7 +10,7 @@ import numpy as np
 from cupy_rnnt._core.checks import check_values
 from cupy_rnnt._core.graph import LABEL
 from cupy_rnnt._core.interfaces import AnyArray, Array, Backend, HostArray, Lattice
-from cupy_rnnt._core.options import LOSS_OPTIONS, emission_options
+from cupy_rnnt._core.options import LOSS_OPTIONS, Options, changed, emission_options
 from cupy_rnnt._core.problem import LENGTHS, Problem
 from cupy_rnnt._core.specs import Spec
 from cupy_rnnt._losses import additive, stored
@@ -25,10 +25,9 @@ def _choose(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers
     if options.check and backend.met_odd_values():  # Before the width is blamed for a wrong length.
         check_values(problem, lambda name: device.to_host(buffers.inputs[name]))
     given = {**buffers.inputs, "logits": made["emissions"], "targets": made["emission_targets"]}
-    weights: Any = execute(stored.POSTERIORS, backend, given, emission_options(options, problem.real)).results[
-        "weights"
-    ]
-    weights = weights.reshape(made["emissions"].shape)
+    each = changed(emission_options(options, problem.real), reduction="none")
+    swept = execute(stored.POSTERIORS, backend, given, each).results
+    weights: Any = swept["weights"].reshape(made["emissions"].shape)
     # Where every arc consumes its frame, a label counts as a blank does.
     blanks = device.cast(weights[..., graph.skew : graph.token_emissions].sum(axis=3), "float64")
     width = min(options.band_width, problem.width)
@@ -44,6 +43,10 @@ def _choose(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers
     last = np.clip(label_counts + 1 - width, 0, problem.width - width)
     starts = walkable(best, frame_counts, last, width - 1 if graph.skew else 1)
     device.assign(buffers.results["band_starts"], device.to_device(starts))
+    if options.topology == "tdt" and 1 not in options.durations:  # Its paths skip frames, and so may skip the band.
+        scores = device.zeros((problem.batch, problem.max_frames, width, graph.emissions), problem.real)
+        banded = execute(stored.LOSS, backend, {**given, **buffers.results, "logits": scores}, each).results
+        _check_paths(device.to_host(swept["loss"]), device.to_host(banded["loss"]), options)
 
 
 def best_windows(blanks: AnyArray, labels: AnyArray | None, width: int) -> AnyArray:
@@ -78,6 +81,14 @@ def _check_width(frames: HostArray, labels: HostArray, band_width: int) -> None:
         raise ValueError(
             f"band_width is {band_width}, but utterance {b} has {labels[b]} labels in {frames[b]} frames, and a "
             f"frame can emit only band_width - 1. Use band_width={needed[b]} or more."
+        )
+
+
+def _check_paths(losses: HostArray, losses_in_band: HostArray, options: Options) -> None:
+    if (lost := np.isfinite(losses) & np.isinf(losses_in_band)).any():
+        raise ValueError(
+            f"band_width is {options.band_width}, but with durations {list(options.durations)}, none of which is 1, "
+            f"that band holds no path of utterance {lost.argmax()}. Widen it, or use the exact loss."
         )
 
 

@@ -1,15 +1,19 @@
 """What a step costs a GPU's host: its Python calls, its reads from the device, and the plans that it makes."""
 
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import cupy_rnnt
 import cupy_rnnt.torch as losses
+from benchmarks.cases import Case
+from benchmarks.suites import FLASH_BATCHES
 from cupy_rnnt import TDT
 from cupy_rnnt._core.interfaces import Counts
 from cupy_rnnt._cuda import tuning
@@ -123,6 +127,44 @@ def test_a_trained_batch_of_speech_fits_one_chunk(driver, unreadable, monkeypatc
     transcripts = [torch.empty(shape, dtype=torch.int32, device="meta") for shape in ((30, 101), (30,), (30,))]
     losses.joint_rnnt_loss(*model, None, *transcripts, blank=0, activation="tanh", check=False)
     assert CudaBackend.join.call_count == chunks
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most that the tensors made inside it hold at once."""
+
+    def __init__(self, inputs):
+        super().__init__()
+        self.inputs, self.made, self.peak = [tensor.untyped_storage() for tensor in inputs], weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and result.is_meta and result.untyped_storage() not in self.inputs:
+            self.made.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.made))
+        return result
+
+
+@pytest.mark.parametrize(("name", "gibibytes"), [("short", 0.7), ("medium", 1.0), ("long", 1.7)])
+def test_a_step_on_flash_rnnts_batches_allocates_no_more_than_it_does(driver, unreadable, monkeypatch, name, gibibytes):
+    """The kernels' counts are given here: a quarter of the cells are picked, and matter."""
+    case = Case(FLASH_BATCHES[name], 1024)
+    batch, frames, labels, classes = case.sizes
+
+    def mark(ledger, weights, pick_above):
+        rows = np.full((ledger.problem.batch, ledger.tiles), case.live_cells / batch // ledger.tiles // 4)
+        ledger.by_tile = Counts(4 * rows, rows, rows, unscored_occupancy=rows * (not hasattr(ledger, "by_tile")))
+
+    monkeypatch.setattr(CudaLedger, "_mark", mark)
+    monkeypatch.setattr(_devices.GpuTensors, "add_matmul", lambda *_: None)  # cuBLAS adds in place.
+    shapes = (batch, frames, 640), (batch, labels + 1, 640), (classes, 640), (classes,)
+    model = [torch.empty(shape, dtype=torch.float16, device="meta", requires_grad=True) for shape in shapes]
+    transcripts = [
+        torch.empty(shape, dtype=torch.int32, device="meta") for shape in ((batch, labels), (batch,), (batch,))
+    ]
+    with PeakBytes(model) as counted:
+        loss = losses.joint_rnnt_loss(*model, *transcripts, blank=0, activation="relu", dropout=0.1, check=False)
+        torch.autograd.grad(loss, model)
+    assert 4 * sum(tensor.numel() for tensor in model) < counted.peak < gibibytes * 2**30
 
 
 def test_a_plan_serves_every_shape_and_scheduled_option_of_its_kind(driver, monkeypatch):

@@ -280,3 +280,19 @@ def test_the_chosen_band_is_as_good_as_that_of_fast_rnnt(torch_backend, name):
         for band in (torch_backend.get(starts), vector["ranges"][:, :, 0])
     )
     assert ours < theirs + 0.1
+
+
+def test_a_band_that_tdts_durations_would_miss_is_refused(backend):
+    rng, options, refused = np.random.default_rng(0), {"blank": -1, "topology": cupy_rnnt.TDT([0, 4])}, 0
+    transcripts = rng.integers(0, 3, (1, 9)), [12], [9]
+    for width in (2, 3, 4, 5, 10):
+        sides = (3 * rng.standard_normal((1, length, 6)).astype("f4") for length in (12, 10))
+        try:
+            starts = backend.choose_band_starts(*sides, *transcripts, band_width=width, **options)
+        except ValueError as error:
+            assert f"band_width is {width}, but with durations [0, 4]" in str(error)
+            refused += 1
+        else:
+            band = np.zeros((1, 12, width, 6))
+            assert np.isfinite(cupy_rnnt.rnnt_loss(band, *transcripts, band_starts=starts, **options))
+    assert 2 <= refused < 5  # Three frames are visited, so a band below 4 cannot emit nine labels.

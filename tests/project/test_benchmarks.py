@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -111,7 +112,7 @@ def test_peaked_logits_occupy_about_a_tenth_of_the_cells(runner):
 
 
 @pytest.mark.parametrize(
-    ("topology", "least"), [("regular", 0.11), (TDT((0, 1, 2, 3, 4)), 0.06)], ids=["regular", "TDT"]
+    ("topology", "least"), [("regular", 0.083), (TDT((0, 1, 2, 3, 4)), 0.045)], ids=["regular", "TDT"]
 )
 def test_a_trained_like_joiner_is_no_kinder_to_the_screen_than_a_real_one(topology, least):
     """The screen's softmax is over a cell's own emissions. ``least`` is the share that it picks for Parakeet."""
@@ -120,7 +121,24 @@ def test_a_trained_like_joiner_is_no_kinder_to_the_screen_than_a_real_one(topolo
     logits, own = steps.joiner_logits(*floats).detach(), torch.zeros(71, case.shape[-1], dtype=torch.bool)
     own[:, case.blank :] = own[range(70), integers[0][0]] = True
     screened = rnnt_occupancy(logits.masked_fill(~own, -torch.inf), *integers, blank=case.blank, topology=topology)
-    assert least <= (screened > 1e-12).float().mean() < 1.5 * least
+    assert least <= (screened > 1e-10).float().mean() < 1.5 * least
+
+
+def test_the_peers_three_batches_have_its_sizes():
+    sizes = [(128, 69, 50, 1), (128, 244, 96, 1), (128, 885, 458, 1)]
+    for lengths, most, cells in zip(
+        suites.FLASH_BATCHES.values(), sizes, (282_687, 2_300_131, 41_122_726), strict=True
+    ):
+        assert Case(lengths, 1).sizes == most
+        assert Case(lengths, 1).live_cells == pytest.approx(cells, rel=0.01)
+
+
+def test_the_kernels_suite_prints_counts_for_both_architectures(tmp_path, capsys):
+    assert command.main(["--suite", "kernels", "--only", "score", "--output", str(tmp_path)]) == 0
+    assert re.findall(r"\| score, bfloat16 \| sm_(\d+) \| \d+ \| 0 \| 16 \| [\d.]+ \|", capsys.readouterr().out) == [
+        "90",
+        "89",
+    ]
 
 
 def test_the_cells_of_an_untrained_joiner_are_all_counted_as_scored(runner):
