@@ -13,12 +13,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import chart, kernels, suites, tables
+from benchmarks import chart, kernels, long_speech, suites, tables
 from benchmarks.cases import Case, Result
 from benchmarks.lengths import speech_lengths
 from benchmarks.recorded import ARRAYS, recorded_case
 from benchmarks.runner import Runner
 from cupy_rnnt._core.options import ACTIVATIONS
+
+_UNREADABLE = OSError, EOFError, IndexError, TypeError, ValueError, zipfile.BadZipFile
 
 
 def _recorded(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Case | None:
@@ -34,16 +36,28 @@ def _recorded(parser: argparse.ArgumentParser, options: argparse.Namespace) -> C
         case = recorded_case(
             options.joiner, options.activation, options.durations, options.blank, options.without, options.classes
         )
-    except (OSError, EOFError, IndexError, TypeError, ValueError, zipfile.BadZipFile) as error:
+    except _UNREADABLE as error:
         parser.error(f"cannot use the .npz {options.joiner}: {error}")
     return dataclasses.replace(case, dropout=options.dropout)
+
+
+def _check_long_speech(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.joiner is None or options.classes:
+        parser.error("--long-speech needs the whole output layer of its model: give --joiner, without --classes")
+    try:
+        long_speech.check_file(options.long_speech)
+    except _UNREADABLE as error:
+        parser.error(f"cannot use the .npz {options.long_speech}: {error}")
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add(
-        "--suite", nargs="+", choices=["all", *suites.SUITES, "kernels"], help="all omits kernels, large-joint and tune"
+        "--suite",
+        nargs="+",
+        choices=["all", *suites.SUITES, "kernels"],
+        help="all omits align, kernels, large-joint and tune",
     )
     add("--tune", action="store_const", dest="suite", const=["tune"], help="sweep the kernels' launch parameters")
     add("--only", default="", metavar="SUBSTRING", help="keep the rows whose name and type hold this")
@@ -65,9 +79,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--blank", type=int, default=-1, help="default: the last class before any durations")
     add("--without", nargs="+", default=[], metavar="NAME", help="leave out the rows whose `condition` is this")
     add("--classes", type=int, metavar="V", help="cut the vocabulary to this size, and drop the durations")
+    add = parser.add_argument_group("a real recording, for the suite align").add_argument
+    add("--long-speech", type=Path, metavar="NPZ", help=f"holds {', '.join(long_speech.ARRAYS)}; needs --joiner")
     options = parser.parse_args(argv)
-    options.suite = options.suite or ["recorded" if options.joiner else "all"]
+    options.suite = options.suite or ["align" if options.long_speech else "recorded" if options.joiner else "all"]
     options.recorded = _recorded(parser, options)
+    if options.long_speech:
+        _check_long_speech(parser, options)
     try:
         options.speech = speech_lengths(options.lengths)
     except UnicodeError:
@@ -99,7 +117,7 @@ def _run(runner: Runner, options: argparse.Namespace) -> Result:
     runner.budget = options.budget or (0.01 if options.quick else 0.1 if names == ["tune"] else runner.budget)
     runner.timeout = options.timeout or runner.timeout
     peers = [] if options.no_peers else runner.importable(suites.PEERS)
-    plan = suites.Plan(runner.gpu, options.speech, peers, not options.no_peers, options.recorded)
+    plan = suites.Plan(runner.gpu, options.speech, peers, not options.no_peers, options.recorded, options.long_speech)
     chosen = {name: rows for name in names if (rows := suites.rows_of(name, plan, options.only, options.quick))}
     if not chosen:
         raise SystemExit(f"No row's name holds {options.only!r}.")

@@ -29,7 +29,7 @@ class Case:
     lengths: Lengths
     tokens: int  # V, whose last class is the blank.
     dtype: str = "float32"
-    kind: str = "padded"  # Or "packed", "ctc" or "joint".
+    kind: str = "padded"  # Or "packed", "ctc" or "joint"; or for an aligner, "long-ctc" or "long-joint".
     peaked: bool = False
     topology: str | TDT | MultiBlank = "regular"
     # The rest describes a joiner.
@@ -37,6 +37,7 @@ class Case:
     activation: str = "tanh"
     dropout: float = 0.0
     recording: Recording | None = None
+    speech: Path | None = None  # A real recording, for an aligner.
 
     @property
     def blank(self) -> int:
@@ -56,14 +57,16 @@ class Case:
         """Of the logits, whether or not they are ever held."""
         batch, frames, labels, classes = self.sizes
         classes += len(self.topology.durations) if isinstance(self.topology, TDT) else 0
-        cells = {"packed": (self.live_cells,), "ctc": (batch, frames)}.get(self.kind, (batch, frames, labels + 1))
-        return *cells, classes
+        cells = {"packed": (self.live_cells,), "ctc": (batch, frames), "long-ctc": (batch, frames)}
+        return *cells.get(self.kind, (batch, frames, labels + 1)), classes
 
     @property
     def itemsize(self) -> int:
         return 4 if self.dtype == "float32" else 2
 
     def shrunk(self) -> Case:
+        if self.speech:
+            return replace(self, lengths=((300, 8),))
         if self.recording:
             return self
         lengths = tuple((min(t // 16 + 2, 24), min(u // 16 + 1, 8)) for t, u in self.lengths[:2])

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 import cupy_rnnt.torch
-from benchmarks import agreement, host, meters, steps
+from benchmarks import agreement, aligners, host, meters, steps
 from benchmarks.cases import Case, Result, Task
 from benchmarks.inputs import make_inputs
 from cupy_rnnt._cuda import driver
@@ -127,11 +127,14 @@ def weigh(task: Task) -> Result:
 def measure(task: Task) -> Result:
     step = _step(task)
     result = _verify(step, task)
-    times = meters.timings(step, task.device, task.budget)
-    low, median, high = np.percentile(times, (25, 50, 75)).tolist()
-    if median < 2000:  # Again, without what only a first call allocates. Beside a slow call's memory that is nothing.
+    result |= meters.summary(meters.timings(step, task.device, task.budget))
+    if result["ms"] < 2000:  # Again, without what only a first call allocates, which beside a slow call's is nothing.
         result |= _peak(step, task.device)
-    return result | {"ms": median, "spread": (high - low) / median, "fastest_ms": min(times), "repeats": len(times)}
+    return result
+
+
+def align(task: Task) -> Result:
+    return aligners.measure(task)
 
 
 def first_call(task: Task) -> Result:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -52,6 +53,11 @@ def timings(call: Callable[[], object], device: str, budget: float) -> list[floa
         count = min(int(1e3 * budget / max(min(times), 1e-3)), _MOST_REPEATS)
         times += series(call, max(count - len(times), 0), device)
     return times[len(times) // 5 :]
+
+
+def summary(times: list[float]) -> dict[str, float]:
+    low, median, high = np.percentile(times, (25, 50, 75)).tolist()
+    return {"ms": median, "spread": (high - low) / median, "fastest_ms": min(times), "repeats": len(times)}
 
 
 def release() -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
+from benchmarks import long_speech
 from benchmarks.cases import OURS, Case, Entry, Lengths, Peer, Row
 from cupy_rnnt import TDT, MultiBlank
 from cupy_rnnt._cuda import tuning
@@ -64,6 +66,7 @@ class Plan:
     peers: Sequence[Peer] = ()
     with_torch: bool = False  # Whether PyTorch's own CTC takes part.
     recorded: Case | None = None  # A real model's joiner.
+    long_speech: Path | None = None  # A real recording, through that model and a CTC one.
 
     @property
     def batch(self) -> int:
@@ -190,6 +193,23 @@ def growth(plan: Plan) -> Iterator[Row]:
     yield Row("U >> T, 10 x U", _even(sizes[0], 10, 5000, 500), [_LOSS], "U >> T, float32")
 
 
+def align(plan: Plan) -> Iterator[Row]:
+    """The best path through one long recording: CTC's, and a transducer's in pieces of 256 frames."""
+    ours, peer = Entry(OURS, "benchmarks.aligners:ctc", job="align"), "torchaudio"
+    rivals = [Entry(peer, "benchmarks.aligners:torchaudio_ctc", library=peer, job="align")]
+    rivals *= any(found.name == peer for found in plan.peers)
+    certified = Entry("certified", "benchmarks.aligners:joint", job="align")
+    in_pieces = certified._replace(label=OURS, options=(("piece_frames", 256),))
+    for name, kind, entry, compared, others in (
+        ("CTC", "long-ctc", ours, 10, rivals),
+        ("in pieces", "long-joint", in_pieces, 5, [certified]),
+    ):
+        for minutes in (compared, 6, 60):
+            case = long_speech.case_of(kind, minutes, plan.long_speech, plan.recorded)
+            baseline = f"{name}, 6 minutes, float32" if minutes == 60 else None
+            yield Row(f"{name}, {minutes} minutes", case, [entry, *others * (minutes == compared)], baseline)
+
+
 def _probes(plan: Plan) -> Iterator[Row]:
     """Shapes that between them stress every kernel."""
     yield Row("characters", _even(64, 150, 40, 28))
@@ -235,9 +255,9 @@ def tune(plan: Plan) -> Iterator[Row]:
 
 SUITES: dict[str, Callable[[Plan], Iterator[Row]]] = {
     suite.__name__.replace("_", "-"): suite
-    for suite in (loss, variants, joint, recorded, ctc, memory, growth, large_joint, tune, host)
+    for suite in (loss, variants, joint, recorded, ctc, memory, growth, align, large_joint, tune, host)
 }
-OPT_IN = ("large-joint", "tune")
+OPT_IN = ("align", "large-joint", "tune")
 GPU_ONLY = ("tune",)
 
 

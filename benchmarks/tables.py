@@ -90,6 +90,8 @@ def _comparison(records: Sequence[Result]) -> list[Line]:
             line[f"{label} ms"] = _failure(result) or f"{number(result['ms'])} ({result['spread']:.0%})"
             if "peak_bytes" in result and label not in ("check=False", "CUDA graph"):
                 line[f"{label} MB"] = number(result["peak_bytes"] / 1e6)
+            if "same_path" in result:
+                line["same path"] = f"{result['same_path']:.2%}"
             if record["suite"] == "large-joint" and "process_bytes" in result:
                 line["whole process MB"] = number(result["process_bytes"] / 1e6)
         ours = {label: result for label, result in results.items() if not result["peer"]}
@@ -106,7 +108,7 @@ def _comparison(records: Sequence[Result]) -> list[Line]:
                 ratios[f"{label} memory saving"] = ratio(theirs, result, "peak_bytes")
         base, name = firsts.get(record["baseline"], {}), "float32" if record["suite"] == "loss" else "base"
         ratios[f"time / {name}"] = ratio(_first(record), base, "ms")
-        if record["suite"] == "growth":
+        if record["suite"] in ("growth", "align"):
             ratios["memory / base"] = ratio(_first(record), base, "peak_bytes")
         lines.append(line | {column: f"{number(value)}x" for column, value in ratios.items() if value})
     return lines

@@ -28,7 +28,7 @@ AlignPieces = Callable[[Mapping[str, Array], bool], Mapping[str, Array]]
 
 def rough_bytes(problem: Problem) -> int:
     """The logits of one utterance's rough path, and the copy that a backend may make of them."""
-    return 2 * 4 * problem.max_frames * min(ROUGH_CLASSES, problem.tokens)
+    return 2 * 4 * problem.max_frames * min(ROUGH_CLASSES, problem.tokens, problem.max_labels + 1)
 
 
 class Search(Generic[Array, Lattice]):
@@ -118,11 +118,12 @@ class Search(Generic[Array, Lattice]):
         """Pieces of like size go together, so that a wide one does not pad the others."""
         for is_inner in (True, False):
             batch: list[Piece] = []
+            frames = 0
             for piece in sorted((p for p in asked if p.is_inner == is_inner), key=lambda p: p.label_count):
-                frames = max(other.frame_count for other in (*batch, piece))
+                frames = max(frames, piece.frame_count)
                 if batch and (len(batch) + 1) * frames * (piece.label_count + _COPY_CELLS) > self.backend.piece_cells:
                     yield batch
-                    batch = []
+                    batch, frames = [], piece.frame_count
                 batch.append(piece)
             if batch:
                 yield batch

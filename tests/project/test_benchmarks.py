@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import steps, suites, tables
+from benchmarks import aligners, long_inputs, long_speech, steps, suites, tables
 from benchmarks.cases import OURS, Case, Entry, Peer, Row
 from benchmarks.inputs import make_inputs
 from benchmarks.lengths import speech_lengths
@@ -90,6 +90,7 @@ def test_the_run_outlives_a_peer_that_crashes_raises_or_hangs(runner, monkeypatc
         ("ctc", ""),
         ("memory", ""),
         ("growth", "U >> T"),
+        ("align", ""),
         ("large-joint", ""),
         ("tune", "characters"),
         ("host", "host time"),
@@ -179,6 +180,39 @@ def test_the_command_explains_what_does_not_fit_a_recorded_joiner(joiner_file, c
     with pytest.raises(SystemExit):
         command.main(["--joiner", str(joiner_file), *arguments.split()])
     assert message in capsys.readouterr().err
+
+
+def test_a_real_recording_is_repeated_and_cut_after_a_whole_sentence(joiner_file, tmp_path):
+    """Two sentences in 4 seconds, for 7 seconds. CTC's frames are four times as many, and its blank is class 0."""
+    saved, heard = np.load(joiner_file), np.zeros(200, int)
+    heard[[10, 20, 160]] = targets = [1, 2, 3]
+    arrays = {"encoder_out": np.resize(saved["encoder_out"][0], (50, saved["weight"].shape[1]))}
+    arrays |= {"predictor_out": saved["predictor_out"][0, :4], "sentence_seconds": [[0, 1], [3, 3.5]]}
+    arrays |= {"ctc_log_probs": 9 * np.eye(4)[heard] - 9}
+    for prefix in ("", "ctc_"):
+        arrays |= {f"{prefix}targets": targets, f"{prefix}sentence": [0, 0, 1]}
+    np.savez(tmp_path / "speech.npz", **arrays)
+    joiner = recorded_case(joiner_file, "tanh", [], 0, [], None)
+    ctc, joint = (
+        long_inputs.make_inputs(long_speech.case_of(kind, 7 / 60, tmp_path / "speech.npz", joiner), "cpu")
+        for kind in ("long-ctc", "long-joint")
+    )
+    assert aligners.ctc(ctc)[0].tolist() == [10, 20, 160, 210, 220]
+    assert joint.case.lengths == ((88, 5),)
+    np.testing.assert_array_equal(joint.floats[2][joint.integers[0][0]], saved["weight"][[1, 2, 3, 1, 2]])
+    np.testing.assert_array_equal(joint.floats[1][0], saved["predictor_out"][0, [0, 1, 2, 0, 1, 2]])
+
+
+def late(inputs):
+    starts, durations = aligners.ctc(inputs)
+    return starts + 1, durations
+
+
+def test_an_aligner_with_another_path_is_caught(runner):
+    row = suites.rows_of("align", suites.Plan(False, (), suites.PEERS[:1]), "CTC, 10", quick=True)[0]
+    record = runner.run("align", replace(row, entries=[*row.entries, Entry("late", f"{__name__}:late", job="align")]))
+    assert record["results"]["torchaudio"]["same_path"] == 1
+    assert record["results"]["late"]["failure"] == "disagrees: on 100.0% of the labels"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
