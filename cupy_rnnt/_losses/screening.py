@@ -64,7 +64,10 @@ def score_until_certified(
 
 def _pick_above(problem: Problem, tolerance: float) -> float:
     """The rows just below it line both sides of the paths, and must sum to well within the tolerance."""
-    return min(tolerance, LOSS_TOLERANCE) * min(1e-4, 0.1 / (problem.max_frames + problem.width))
+    # A best path's loose tolerance spares half the rows, but takes more rounds. That pays only where sweeps are cheap.
+    if problem.tokens < 16 * max(problem.width, 64):
+        tolerance = min(tolerance, LOSS_TOLERANCE)
+    return tolerance * min(1e-4, 0.1 / (problem.max_frames + problem.width))
 
 
 def _picking_pays(counts: Counts, live: HostArray) -> HostArray:
