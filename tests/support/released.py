@@ -63,7 +63,7 @@ def _call_ctc(module, encoder, predictor, weight, bias, targets, *lengths):
 
 def _call_joint(module, encoder, predictor, weight, bias, *transcripts):
     layer = torch.nn.Linear(9, 9)
-    layer.weight, layer.bias = weight, bias
+    layer._parameters.update(weight=weight, bias=bias)  # As functional_call does, so that any tensors will do.
     return module.eval()(encoder, predictor, layer, *transcripts)
 
 
@@ -154,7 +154,7 @@ WITH_DROPOUT = "joint_loss"
 
 def outcome(function):
     """The results on ``inputs()`` and, of a loss, the gradients."""
-    given = [torch.nn.Parameter(tensor) if tensor.requires_grad else tensor for tensor in inputs()]
+    given = inputs()
     results = function(*given)
     results = results if isinstance(results, tuple) else (results,)
     if results[0].requires_grad:
