@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic
@@ -77,12 +78,15 @@ class Search(Generic[Array, Lattice]):
             is_hopeless = pace.rules_out(path, self.gaps is not None) or self._is_forbidden(labels)
         return pieces.search(path, piece_frames, pace, is_hopeless)
 
+    @functools.cached_property
+    def _layer(self) -> dict[str, HostArray]:
+        """The weight and any bias, in float32."""
+        names = self.inputs.keys() & _LAYER
+        return {name: self.device.to_host(self.device.cast(self.inputs[name], "float32")) for name in names}
+
     def _is_forbidden(self, labels: HostArray) -> bool:
         """Whether the bias rules out one of these labels."""
-        if "bias" not in self.inputs:
-            return False
-        bias = self.device.to_host(self.device.cast(self.inputs["bias"], self.problem.real))
-        return bool(np.isneginf(bias[labels]).any())
+        return "bias" in self._layer and bool(np.isneginf(self._layer["bias"][labels]).any())
 
     def _rough_frames(self, path: Path, labels: HostArray) -> HostArray:
         classes, counts = np.unique(labels, return_counts=True)
@@ -98,8 +102,7 @@ class Search(Generic[Array, Lattice]):
         states = device.contiguous(device.cast(self.inputs["predictor_out"][b, :positions], "float32"))
         mean = device.empty((1, states.shape[1]), "float32")
         device.matmul(device.to_device(np.full((1, positions), 1 / positions, np.float32)), states, mean)
-        chosen = device.to_device(classes)
-        inputs = {name: device.cast(self.inputs[name], "float32")[chosen] for name in self.inputs.keys() & _LAYER}
+        inputs = {name: device.to_device(array[classes]) for name, array in self._layer.items()}
         inputs |= {"encoder_out": self.inputs["encoder_out"][b : b + 1, :frames], "predictor_out": mean[None]}
 
         options = Options(activation=self.problem.options.activation, chunk_bytes=self.problem.options.chunk_bytes)

@@ -158,7 +158,7 @@ def test_further_passes_mend_a_rough_path_that_is_far_out(topology):
 
 def test_a_long_run_of_unspoken_labels_does_not_widen_the_other_pieces():
     (first, one), (second, two) = sentence(100, 0), sentence(100, 1)
-    joint, shapes, gather = speech(first + second, one + [41] * 600 + two), [], search.Search._gather
+    joint, shapes, gather = speech(first + second, one + [41] * 300 + two), [], search.Search._gather
 
     def watched(self, batch):
         shapes.append((len(batch), max(piece.label_count for piece in batch)))
@@ -166,11 +166,11 @@ def test_a_long_run_of_unspoken_labels_does_not_widen_the_other_pieces():
 
     with (
         mock.patch.object(search.Search, "_gather", watched),
-        mock.patch("cupy_rnnt._numpy.backend.NumpyBackend.piece_cells", 30000),
+        mock.patch("cupy_rnnt._numpy.backend.NumpyBackend.piece_cells", 15000),
     ):
         best = cupy_rnnt.joint_rnnt_align(*joint, **TANH, piece_frames=32)
     assert_valid(best, joint, topology="regular")
-    assert {count for count, labels in shapes if labels > 500} == {1}
+    assert {count for count, labels in shapes if labels > 250} == {1}
 
 
 @pytest.mark.parametrize("cause", ["too many labels", "an odd length", "a forbidden label"])

@@ -1,11 +1,14 @@
 """Certified best paths without the logits."""
 
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import cupy_rnnt
+from cupy_rnnt._cuda.stages import Stages
+from cupy_rnnt._numpy import backend as numpy_backend
 from support import screen
 from support.joint_reference import (
     TOPOLOGIES,
@@ -75,6 +78,17 @@ def test_the_screen_certifies_a_path_through_gaps(array_backend, topology):
     expected = cupy_rnnt.rnnt_align(logits_of(joint), *joint[4:], blank=-1, **options)
     assert expected.scores > cupy_rnnt.rnnt_align(logits_of(joint), *joint[4:], blank=-1, topology=topology).scores
     assert_same_path(array_backend.joint_rnnt_align(*joint, **TANH, **options), expected)
+
+
+def test_the_walk_back_uses_the_last_rounds_sweep(array_backend):
+    owner = Stages if array_backend.is_cuda else numpy_backend
+    joint = trained_joint((44,), (30,), classes=130, margin=16)
+    with (
+        rounds_of_scoring() as rounds,
+        mock.patch.object(owner, "sweep", autospec=True, side_effect=owner.sweep) as sweep,
+    ):
+        array_backend.joint_rnnt_align(*joint, **TANH)
+    assert sweep.call_count == 1 + len(rounds) > 1
 
 
 def test_nan_and_bad_labels_give_no_fused_path(backend):
