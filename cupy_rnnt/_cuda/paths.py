@@ -84,6 +84,7 @@ def frame_paths(
 
     level_bytes, hops = 8 * problem.batch * problem.width, shape.stretch // shape.hop
     tiles = ceil_div(problem.width, shape.threads - WIDEST_STEP * shape.hop)
+    # The address of each stretch's first level. The very first is not stored.
     kept = [0, *[at["kept"] + number * level_bytes for number in range(shape.stretches - 1)]]
     before = kept[0]
     for hop in range(hops * (shape.stretches - 1)):
@@ -96,15 +97,8 @@ def frame_paths(
     walk = structs.Walk(at["ring"], at["steps"], at["reached"], stretch=shape.stretch, window=shape.window)
     paths, threads = _path_fields(device, problem, results), min(round_up(shape.window, 32), shape.threads)
     for stretch in reversed(range(shape.stretches)):
-        launch(
-            "frame_walk",
-            problem.batch,
-            threads,
-            walk=walk,
-            paths=paths,
-            kept=kept[stretch],
-            first=stretch * shape.stretch,
-        )
+        first = stretch * shape.stretch
+        launch("frame_walk", problem.batch, threads, walk=walk, paths=paths, kept=kept[stretch], first=first)
 
 
 def rough_frames(stages: Stages[Array], logits: Array, labels: HostArray) -> HostArray:

@@ -96,6 +96,10 @@ def cupy_arrays():
         true = cupy_rnnt.ctc_align(*long, blank=0, gaps=gaps, gap_penalty=3)
         for name, expected in vars(true).items():
             np.testing.assert_allclose(getattr(best, name).get(), expected, rtol=1e-5)
+        joint = [batch[0][:, :, 0].copy(), batch[0][:, 1].copy(), np.eye(13, dtype="f4"), batch[0][0, 0, 0], *batch[1:]]
+        search = {"blank": 0, "activation": "tanh", "piece_frames": 3}
+        best = cupy_rnnt.joint_rnnt_align(*map(cupy.asarray, joint), **search)
+        np.testing.assert_allclose(best.scores.get(), cupy_rnnt.joint_rnnt_align(*joint, **search).scores, rtol=1e-5)
         occupancy = cupy_rnnt.rnnt_occupancy(*arrays, blank=0).get()
         np.testing.assert_allclose(occupancy, cupy_rnnt.rnnt_occupancy(*batch, blank=0), atol=1e-5)
         single = make_batch(batch=1)  # CuPy would pass a NumPy array of one element by value.

@@ -169,7 +169,7 @@ def test_a_long_run_of_unspoken_labels_does_not_widen_the_other_pieces():
         mock.patch("cupy_rnnt._numpy.backend.NumpyBackend.piece_cells", 15000),
     ):
         best = cupy_rnnt.joint_rnnt_align(*joint, **TANH, piece_frames=32)
-    assert_valid(best, joint, topology="regular")
+    assert best.frames[0, :90].tolist() == np.flatnonzero(np.array(first) >= 0)[:90].tolist()
     assert {count for count, labels in shapes if labels > 250} == {1}
 
 
