@@ -58,8 +58,11 @@ def read_transcript(text: str, tokenize: Tokenize) -> list[Written]:
     runs = list(_RUN.finditer(text))
     speller = _Speller(tokenize)
     words: list[Written] = []
+    first = True
     for run, shouted in zip(runs, _shouted([run[0] for run in runs]), strict=True):
-        words += _words_of(run[0], run.start(), shouted, speller)
+        own = list(_words_of(run[0], run.start(), shouted, first, speller))
+        first = first and not any(word.tokens for word in own)
+        words += own
     return words
 
 
@@ -106,6 +109,11 @@ class _Speller:
                 return form
         return " " if category == "Pd" or plain in " /_" else ""
 
+    def after_a_space(self, word: str) -> list[Token] | None:
+        """The space may be a label of its own, or change the word's first piece."""
+        alone, twice = self.tokens(word), self.tokens(f"{word} {word}")
+        return twice[len(alone) :] if alone and twice and twice[: len(alone)] == alone else alone
+
     def spell(self, word: str) -> str:
         word = unicodedata.normalize("NFC", word)
         # The letters are tried together first, for a vocabulary of whole words.
@@ -115,11 +123,11 @@ class _Speller:
         return next((form for form in forms if self.tokens(form) is not None), "")
 
 
-def _words_of(run: str, offset: int, shouted: bool, speller: _Speller) -> Iterator[Written]:
+def _words_of(run: str, offset: int, shouted: bool, first: bool, speller: _Speller) -> Iterator[Written]:
     """One word, unless the script has no spaces. There a word ends wherever one of the model's pieces does."""
     units = _units(run)
     spelled = [speller.spell(unit.lower() if shouted else unit) if has_sound(unit) else "" for unit in units]
-    tokens = speller.tokens("".join(spelled)) or []
+    tokens = (speller.tokens if first else speller.after_a_space)("".join(spelled)) or []
     sizes = [len(_PIECE_MARKS.sub("", unit)) for unit in spelled]
     # The pieces cannot be shared out if the tokenizer has changed the text.
     if len(units) == 1 or sum(sizes) != sum(len(token.letters) for token in tokens):

@@ -1,0 +1,118 @@
+"""From the best path's labels to words with times and scores."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cupy_rnnt.toolkits._transcript import WORD_MARK, Token, Written, has_sound
+
+_SECONDS_A_CHARACTER = 0.5  # The most that a word gets which the model cannot write. A digit takes about this long.
+_DOUBTFUL_SCORE = -2.5  # A word that scores less speaks for an unspoken passage, and one that scores more against it.
+_MOST_EVIDENCE = 2.5  # What one word can count for.
+_PASSAGE_EVIDENCE = 3.0  # What each end of an unspoken passage needs.
+
+
+class Word(NamedTuple):
+    """A word of the transcript.
+
+    Attributes
+    ----------
+    text : str
+        As it was written, with its punctuation.
+    start, end : float
+        In seconds. Words keep the transcript's order, and never overlap.
+    score : float
+        The mean log-probability of its labels, without those of punctuation. It is 0 for punctuation alone, and -inf
+        for a word that the model cannot write.
+    spoken : bool
+        False within a passage that scores too badly to be in the recording. Its times then only say where it would be.
+    offset : int
+        Where ``text`` starts in the transcript.
+    """
+
+    text: str
+    start: float
+    end: float
+    score: float
+    spoken: bool
+    offset: int
+
+
+class Emission(NamedTuple):
+    start: float
+    end: float
+    score: float
+
+
+def emissions_of(
+    frames: Sequence[int], durations: Sequence[int], scores: Sequence[float], frame_seconds: float, seconds: float
+) -> list[Emission]:
+    """Each label in seconds. It lasts at least to the end of its frame, and the labels of one frame share it."""
+    emissions = []
+    for frame, group in itertools.groupby(range(len(frames)), frames.__getitem__):
+        labels = list(group)
+        first, last = frame * frame_seconds, min((frame + 1) * frame_seconds, seconds)
+        starts = [first + (last - first) * n / len(labels) for n in range(len(labels))]
+        ends = [*starts[1:], min((frame + max(durations[labels[-1]], 1)) * frame_seconds, seconds)]
+        emissions += [Emission(start, end, scores[u]) for u, start, end in zip(labels, starts, ends, strict=True)]
+    return emissions
+
+
+def timed_words(written: list[Written], emissions: list[Emission], seconds: float) -> list[Word]:
+    remaining = iter(emissions)
+    heard = [_heard(word.tokens, list(itertools.islice(remaining, len(word.tokens)))) for word in written]
+    placed = _with_the_rest(written, heard, seconds)
+    spoken = _spoken([emission and emission.score for emission in heard])
+    return [
+        Word(word.text, round(start, 6), round(end, 6), score, was_spoken, word.offset)
+        for word, (start, end, score), was_spoken in zip(written, placed, spoken, strict=True)
+    ]
+
+
+def _heard(tokens: list[Token], emissions: list[Emission]) -> Emission | None:
+    """Punctuation is left out: it often comes late, in the pause, and its score says nothing about the word."""
+    pairs = list(zip(tokens, emissions, strict=True))
+    sounds = [emission for token, emission in pairs if token.sounds]
+    if not sounds:
+        return None
+    # A number starts with SentencePiece's mark alone, which comes as its sound does.
+    start = next(emission.start for token, emission in pairs if token.sounds or token.piece == WORD_MARK)
+    return Emission(start, sounds[-1].end, statistics.fmean(emission.score for emission in sounds))
+
+
+def _with_the_rest(written: list[Written], heard: list[Emission | None], seconds: float) -> list[Emission]:
+    """Words without labels share the time after the word before them, or at the start, before the first word."""
+    placed: list[Emission] = []
+    for missing, group in itertools.groupby(range(len(heard)), lambda index: heard[index] is None):
+        indexes = list(group)
+        if not missing:
+            placed += filter(None, (heard[index] for index in indexes))
+            continue
+        following = heard[indexes[-1] + 1] if indexes[-1] + 1 < len(heard) else None
+        earliest, latest = placed[-1].end if placed else 0.0, following.start if following else seconds
+        sizes = [sum(map(has_sound, written[index].text)) for index in indexes]
+        pace = min(_SECONDS_A_CHARACTER, (latest - earliest) / max(sum(sizes), 1))
+        start = earliest if placed or not following else max(latest - pace * sum(sizes), earliest)
+        for size in sizes:
+            placed.append(Emission(start, min(start + pace * size, latest), -math.inf if size else 0.0))
+            start = placed[-1].end
+    return placed
+
+
+def _spoken(scores: list[float | None]) -> list[bool]:
+    """The split into spoken and unspoken passages with the most evidence. One bad word makes no passage."""
+    spoken, unspoken, switches = 0.0, -_PASSAGE_EVIDENCE, []
+    for score in scores:
+        switches.append({True: unspoken - _PASSAGE_EVIDENCE > spoken, False: spoken - _PASSAGE_EVIDENCE > unspoken})
+        spoken, unspoken = max(spoken, unspoken - _PASSAGE_EVIDENCE), max(unspoken, spoken - _PASSAGE_EVIDENCE)
+        if score is not None:
+            unspoken += min(_DOUBTFUL_SCORE - score, _MOST_EVIDENCE)
+    state, states = spoken >= unspoken - _PASSAGE_EVIDENCE, []
+    for switched in reversed(switches):
+        states.append(state)
+        state ^= switched[state]
+    return states[::-1]
