@@ -37,7 +37,7 @@ FIRST_SHARE = 0.2  # Of that.
 PROOFS_SHARE = 0.6  # Of the first part's time. The headline has all that they leave.
 SHARE_BEFORE_BENCHMARK = 0.45  # Of what the first part leaves.
 NOT_FOR_CUDA = "not built for CUDA"
-HEADLINE = ("--suite", "joint", "--only", "Flash", "--no-peers")
+HEADLINE_ROWS, REHEARSED_ROWS = "Flash", "V=500"  # Of the suite joint. The former exist only on a GPU.
 GRACE_SECONDS = 10
 TESTS = (
     "tests/backends/test_gpu.py",
@@ -58,7 +58,7 @@ SANITIZED = (
 SANITIZED_CHOICE = (
     "not (float64 or (float16 and not bfloat16) or misalignment or tuner or same_bits or just_overflow_a_block)"
 )
-SUITES = ("joint", "host", "loss", "ctc", "variants", "memory", "growth")  # A run that is cut short loses the last.
+SUITES = ("joint", "host", "loss", "ctc", "align", "variants", "memory", "growth")  # A short run loses the last.
 
 
 class Part(NamedTuple):
@@ -212,7 +212,8 @@ def _plan(options: argparse.Namespace, scratch: Path) -> list[tuple[list[Part], 
     if "first" in options.parts:
         first_ends = options.seconds * (FIRST_SHARE if options.parts[1:] else 1)
         stages.append(([_proof(name, options, scratch) for name in options.front_ends], PROOFS_SHARE * first_ends))
-        stages.append(([_benchmark("headline", options, *options.benchmark, *HEADLINE)], first_ends))
+        rows = "--suite", "joint", "--no-peers", "--only", REHEARSED_ROWS if options.rehearse else HEADLINE_ROWS
+        stages.append(([_benchmark("headline", options, *options.benchmark, *rows)], first_ends))
     share = SHARE_BEFORE_BENCHMARK if "benchmark" in options.parts else 1
     testing = [_pytest(name, options, scratch) for name in options.parts if name in TESTING_PARTS]
     stages.append((testing, first_ends + share * (options.seconds - first_ends)))

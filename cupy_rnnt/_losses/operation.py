@@ -96,7 +96,7 @@ def execute(
         operation.run(backend, problem, buffers)
     except Exception as error:
         if limits.is_lack_of_memory(error):
-            raise _explained(error, operation, backend, problem) from None
+            raise explained_lack(error, operation, backend, problem) from None
         raise
 
     # Kernels are safe on any values, so a GPU starts on them at once, and the host looks only if they found cause.
@@ -105,7 +105,7 @@ def execute(
     return buffers
 
 
-def _explained(
+def explained_lack(
     error: Exception, operation: Operation[Any], backend: Backend[Array, Lattice], problem: Any
 ) -> Exception:
     advice = f"{limits.WAY_OUT} {operation.advice}".strip()

@@ -22,6 +22,18 @@ from cupy_rnnt._numpy.backend import NumpyBackend
 from cupy_rnnt._numpy.device import NumpyDevice
 
 _ALIGNMENT = 64  # TensorFlow's kernels abort the process on a tensor that has less.
+_LONGEST_ROW_BYTES = 1 << 32  # Working memory is a matrix, because ``Empty`` takes its sizes as int32.
+
+
+class OutOfMemoryError(tf.errors.ResourceExhaustedError, MemoryError):
+    """TensorFlow's error, with room for an explanation. A py_function keeps the kind only of a MemoryError."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(None, None, message)
+        self.args = (message,)
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class Result(NamedTuple):
@@ -88,7 +100,8 @@ class Gpu:
     def _lend(self, size: int) -> Any:
         """CuPy's allocator. Its own pool would hold blocks after the call."""
         spare = self.spare.setdefault(size, [])
-        tensor = spare.pop() if spare else _empty(Spec((ceil_div(size, 4),), "float32"))
+        rows = 1 + size // _LONGEST_ROW_BYTES
+        tensor = spare.pop() if spare else _empty(Spec((rows, ceil_div(size, 4 * rows)), "float32"))
         return self._pointer(tensor, _Loan(tensor, spare))
 
     def _pointer(self, tensor: tf.Tensor, owner: object) -> Any:
@@ -108,8 +121,13 @@ class Gpu:
 
 def _empty(spec: Spec) -> tf.Tensor:
     """``Empty`` has GPU kernels for every float type, but for few others."""
-    shape, dtype = tf.constant(spec.shape, tf.int32), tf.as_dtype(spec.dtype)
-    return tf.raw_ops.Empty(shape=shape, dtype=dtype) if dtype.is_floating else tf.zeros(spec.shape, dtype)
+    dtype = tf.as_dtype(spec.dtype)
+    try:
+        if dtype.is_floating:
+            return tf.raw_ops.Empty(shape=tf.constant(spec.shape, tf.int32), dtype=dtype)
+        return tf.zeros(spec.shape, dtype)
+    except tf.errors.ResourceExhaustedError as error:
+        raise OutOfMemoryError(error.message) from None
 
 
 def _address(tensor: tf.Tensor) -> int:

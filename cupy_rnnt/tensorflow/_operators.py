@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from cupy_rnnt._core.options import Options, changed
 from cupy_rnnt._core.specs import Spec, Specs
-from cupy_rnnt._losses.operation import Operation, described, execute
+from cupy_rnnt._losses.operation import Operation, described, execute, explained_lack
 from cupy_rnnt.tensorflow import _devices
 from cupy_rnnt.tensorflow._recomputing import is_recomputed
 
@@ -119,7 +119,10 @@ def _run(operation: Operation[Any], given: Tensors, options: Options) -> dict[st
         arrays = {name: place.view(name, tf.identity(tensor)) for name, tensor in given.items()}  # It moves strays.
         problem, _ = described(operation, place.backend.device, arrays, options)
         specs = operation.results(problem)
-        made = {name: place.allocate(spec) for name, spec in specs.items() if name not in operation.on_host}
+        try:
+            made = {name: place.allocate(spec) for name, spec in specs.items() if name not in operation.on_host}
+        except MemoryError as error:
+            raise explained_lack(error, operation, place.backend, problem) from None
         buffers = execute(operation, place.backend, arrays, options, {name: made[name].array for name in made})
         results = {name: result.as_tensor() for name, result in made.items()}
         results |= {name: tf.constant(buffers.on_host[name]) for name in specs if name not in made}

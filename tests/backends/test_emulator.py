@@ -43,6 +43,14 @@ def copy(x, y, *, read_at=0, write_at=0, optimize=True):
     copy_kernel(optimize).launch((1,), (32,), (pointer(x), pointer(y), np.int64(read_at), np.int64(write_at)))
 
 
+def test_a_kernel_flushes_denormals_and_the_host_does_not():
+    x, y = filled(np.float32([1e-30] * 32)), guarded(32, np.float32)
+    kernel = make_kernel("const float* x, float* y", "y[threadIdx.x] = x[threadIdx.x] * 1e-10f;")
+    kernel.launch((1,), (32,), (pointer(x), pointer(y)))
+    assert not y.any()
+    assert (x * np.float32(1e-10)).all()
+
+
 @pytest.mark.parametrize("optimize", [True, False])
 def test_block_reduction_matches_numpy(optimize):
     kernel = make_kernel(

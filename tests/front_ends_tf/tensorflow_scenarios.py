@@ -203,6 +203,26 @@ def test_a_tensor_that_stayed_on_the_host_is_not_given_to_a_kernel():
         place.view("logits", stray)
 
 
+@pytest.mark.parametrize("run", [lambda function: function, tf.function], ids=["eager", "graph"])
+@pytest.mark.parametrize("fused", [False, True], ids=["working memory", "a result"])
+def test_too_little_memory_is_explained(run, fused):
+    size = 3_000_000  # The lattice would not fit in the address space.
+    transcripts, rows = (np.ones((1, size), int), [size], [size]), np.zeros((1, size + 1, 2), np.float32)
+
+    @run
+    def loss(rows, targets):
+        with on_gpu():
+            if fused:
+                weight = tf.eye(2)
+                return joint_rnnt_loss(
+                    rows[:, 1:], rows, weight, None, targets, *transcripts[1:], blank=0, activation="relu"
+                )
+            return rnnt_loss(rows[:, 1:, None], targets, *transcripts[1:], blank=0, band_starts=targets)
+
+    with pytest.raises(tf.errors.ResourceExhaustedError, match=rf"T = {size} and U = {size} needs about"):
+        loss(tf.constant(rows), tf.constant(transcripts[0]))
+
+
 def test_no_utterances():
     losses, grad = step(*(array[:0] for array in BATCH))
     assert (losses.shape, grad.shape) == ((0,), (0, 5, 4, 7))

@@ -28,10 +28,17 @@ class EmulatedHost(_devices.Host):
         return _devices.Result(array, lambda: tf.constant(array.view(tf.as_dtype(spec.dtype).as_numpy_dtype).copy()))
 
 
+class _Module:
+    def __getattr__(self, name):
+        if name in cupy_rnnt.__all__ and name not in cupy_rnnt.tensorflow.__all__:
+            raise NotOffered(name)
+        return getattr(cupy_rnnt.tensorflow, name)
+
+
 class TensorFlowFrontEnd(ArrayFrontEnd):
     """The ``_and_grad`` forms go through a tape. Tensors have no strides, so ``put`` copies."""
 
-    module = cupy_rnnt.tensorflow
+    module = _Module()
     is_array = False
 
     def active(self):
@@ -42,12 +49,6 @@ class TensorFlowFrontEnd(ArrayFrontEnd):
 
     def get(self, tensor):
         return tensor.numpy()[...]
-
-    def __getattr__(self, name):
-        call = super().__getattr__(name)
-        if name.removesuffix("_and_grad") not in self.module.__all__:
-            raise NotOffered(name)
-        return call
 
     def _call(self, name, args, kwargs):
         if not name.endswith("_and_grad"):

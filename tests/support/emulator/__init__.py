@@ -3,7 +3,7 @@
 g++ builds each kernel against `cuda.h`. `scheduler.cpp` then runs one block at a time, with one fiber per
 thread, in an order that a seed shuffles. A race shows only as a wrong value, so try several seeds.
 
-Not modelled: races between blocks, streams, flush-to-zero, fused multiply-adds, the rounding of the device's
+Not modelled: races between blocks, streams, fused multiply-adds, the rounding of the device's
 math functions and inline PTX. A write is seen at once by every thread, so a shuffle orders memory here as it need
 not on a GPU: the emulator cannot show that a `__syncwarp` beside a shuffle is missing.
 

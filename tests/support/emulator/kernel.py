@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from . import build
+from .denormals import flushing_to_zero
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -89,7 +90,7 @@ class Kernel:
         if not 0 <= only.start < only.stop <= grid[0]:
             raise self._illegal(f"{only} is not a part of grid {grid}")
         report = _Report()
-        with _launch_lock:
+        with _launch_lock, flushing_to_zero():
             _load_scheduler()(
                 self._entry,
                 grid_extent,
