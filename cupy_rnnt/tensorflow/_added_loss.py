@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +72,17 @@ def inform_models_of(layer_type: type) -> None:
     wrap("fit", _keep_weights)
     wrap("evaluate", _keep_weights)
     wrap("compute_loss", _compute_loss)
+
+
+def require_weights_kept() -> None:
+    """For a new layer. If it is made during ``fit``, Keras has by then dropped weights that came with no ``y``."""
+    running = {inspect.unwrap(method).__code__ for method in (tf.keras.Model.fit, tf.keras.Model.evaluate)}
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code in running and frame.f_locals["y"] is None and frame.f_locals["sample_weight"] is not None:
+            raise ValueError(
+                "sample_weight cannot reach an RNNTLoss that is made during fit or evaluate. Make the layer in the "
+                "model's __init__, or call the model once first."
+            )
 
 
 def _keep_weights(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from cupy_rnnt._core.interfaces import AnyArray
 from cupy_rnnt._core.options import CHECKS, Topology, parse_options
 from cupy_rnnt._topology import TDT, MultiBlank
-from cupy_rnnt.tensorflow._added_loss import LayerCall, inform_models_of
+from cupy_rnnt.tensorflow._added_loss import LayerCall, inform_models_of, require_weights_kept
 from cupy_rnnt.tensorflow._functional import rnnt_loss
 from cupy_rnnt.tensorflow._recomputing import is_recomputed
 
@@ -49,6 +49,7 @@ class RNNTLoss(tf.keras.layers.Layer):
             setattr(self, name, given[name])
         parse_options(**self._keywords())
         inform_models_of(RNNTLoss)
+        require_weights_kept()
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _KEYWORDS}

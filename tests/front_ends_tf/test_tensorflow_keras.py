@@ -93,6 +93,23 @@ def test_weights_count_however_they_come(tmp_path):
     tf.train.Checkpoint(model=model).save(tmp_path / "checkpoint")  # Nothing of ours is left in the model.
 
 
+def test_a_subclassed_model_that_makes_the_layer_late():
+    class Late(keras.Model):
+        def build(self, _):
+            self.transducer = RNNTLoss(blank=0)
+
+        def call(self, inputs):
+            return self.transducer(*inputs)
+
+    models = Late(), Late()
+    for model in models:
+        model.compile("sgd")
+    with pytest.raises(ValueError, match="sample_weight cannot reach"):
+        models[0].evaluate(tuple(BATCH), sample_weight=WEIGHTS, verbose=0)
+    loss = models[1].evaluate(tuple(BATCH), np.zeros(4), sample_weight=WEIGHTS, verbose=0)
+    assert_close(np.float32(loss), weighted("mean")[0])
+
+
 def test_a_weight_of_zero_drops_an_utterance_with_no_alignment():
     model = make_model()
     model.compile(keras.optimizers.SGD(RATE))
@@ -141,6 +158,7 @@ def test_a_rematerialised_layer_is_refused_in_training():
         model = make_model(name="transducer")
     with pytest.raises(ValueError, match=r"transducer runs under.*outside the scope"):
         fit_one_step(model)
+    assert_close(np.float32(model.evaluate(list(BATCH), verbose=0)), weighted("mean", np.ones(4))[0])
 
 
 def test_export_is_refused_for_the_loss_and_works_for_the_network(tmp_path):
