@@ -10,7 +10,7 @@ cd "$root"
 toolkits=$venv/toolkits
 pinned=(
     'nemo-toolkit[asr]==3.0.0' lightning==2.4.0 transformers==5.27.1 peft==0.22.0 accelerate==1.16.0
-    speechbrain==1.1.2 jiwer==4.0.0 tensorflow-cpu==2.22.0 keras==3.16.0
+    deepspeed==0.20.4 bitsandbytes==0.51.0 speechbrain==1.1.2 jiwer==4.0.0 tensorflow-cpu==2.22.0 keras==3.16.0
     configargparse==1.10.2 editdistance==0.8.1 humanfriendly==10.1 kaldiio==2.18.1 torch_complex==0.4.4 typeguard==4.7.0
 )
 espnet=espnet==202511 # Its own pins conflict with NeMo's. The last line above is what its ASR models need.

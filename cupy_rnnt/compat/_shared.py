@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._core.scalars import number, one_of
-from cupy_rnnt.torch._deferred import Logits, loss_of
+from cupy_rnnt.torch._affine import loss_of
 from cupy_rnnt.torch._functional import Integers, as_tensor
 from cupy_rnnt.torch._private import untraced
 
@@ -56,7 +56,7 @@ def _unflatten(flat: Tensor, label_lengths: Integers) -> Tensor:
 
 
 def warp_loss(
-    acts: Logits,
+    acts: Tensor,
     labels: Integers,
     act_lens: Integers,
     label_lens: Integers,

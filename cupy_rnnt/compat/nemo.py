@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import random
 import warnings
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,15 +19,34 @@ from cupy_rnnt.compat import warprnnt_pytorch
 from cupy_rnnt.compat._shared import per_length, reduce, warp_loss
 from cupy_rnnt.compat.warprnnt_numba import RNNTLossNumba, rnnt_loss
 from cupy_rnnt.torch._functional import Integers, as_tensor
+from cupy_rnnt.torch._private import in_backward, untraced
 
 __all__ = ["MultiblankRNNTLossNumba", "RNNTLoss", "RNNTLossNumba", "TDTLossNumba", "rnnt_loss"]
+
+_DRAWS: deque[tuple[int, float]] = deque(maxlen=4096)  # The latest, each with its ticket.
+
+
+@untraced
+def _draw() -> float:
+    """A checkpoint restores PyTorch's generator but not Python's, so a ticket from the first names each draw."""
+    ticket = int(torch.randint(2**62, (), device="cpu"))
+    if not in_backward():
+        draw = random.random()
+        _DRAWS.append((ticket, draw))
+        return draw
+    if (earlier := dict(_DRAWS.copy()).get(ticket)) is None:
+        raise RuntimeError(
+            "A checkpoint runs the TDT loss again with another random state, so omega would choose another loss. "
+            "Keep preserve_rng_state=True, or call the loss outside the checkpoint."
+        )
+    return earlier
 
 
 class TDTLossNumba(RNNTLossNumba):
     """The token-and-duration loss. The last ``len(durations)`` logits of a row score the durations.
 
     With probability ``omega``, drawn from Python's ``random``, a call computes the regular loss of the token
-    logits instead, without ``sigma``.
+    logits instead, without ``sigma``. When a checkpoint runs the call again, it gets the same draw.
     """
 
     def __init__(
@@ -46,7 +66,7 @@ class TDTLossNumba(RNNTLossNumba):
 
     def forward(self, acts: Tensor, labels: Integers, act_lens: Integers, label_lens: Integers) -> Tensor:
         topology: Topology = TDT(self.durations, self.sigma)
-        if self.omega > 0 and random.random() < self.omega:
+        if self.omega > 0 and _draw() < self.omega:
             acts, topology = acts[..., : -len(self.durations)], "regular"
         return warp_loss(
             acts, labels, act_lens, label_lens, self.blank, self.reduction, self.fastemit_lambda, self.clamp, topology

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cupy_rnnt.compat.warprnnt_pytorch import RNNTLoss
 from cupy_rnnt.toolkits._drop_ins import twin_of
-from cupy_rnnt.toolkits._joiner import Joiner, Layers, deferring, fuse_joiners
+from cupy_rnnt.toolkits._joiner import Joiner, Layers, fuse_joiners
 from cupy_rnnt.toolkits._mixins import Mixin, mix_in, require
 
 
@@ -24,7 +25,7 @@ def fuse(model: Any) -> None:
     mix_in(model, Model)
 
 
-def _fuse_parts(model: Any) -> list[Joiner]:
+def _fuse_parts(model: Any) -> None:
     """Done at each step too, since the loss or the joiner may have been replaced."""
     require(model, "criterion_transducer")
     if model.criterion_transducer is None:  # asr_transducer's model makes it at the first step.
@@ -32,17 +33,16 @@ def _fuse_parts(model: Any) -> list[Joiner]:
         loss: Any = RNNTLoss(reduction="mean", fastemit_lambda=model.fastemit_lambda)
     else:
         loss = twin_of(model.criterion_transducer)
-    joiners = fuse_joiners(model, "joint_network", Joint)
+    fuse_joiners(model, "joint_network", Joint)
     model.criterion_transducer = loss
-    return joiners
 
 
 class Model(Mixin):
     OVERRIDES = ("forward",)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with deferring(_fuse_parts(self)):
-            return super().forward(*args, **kwargs)
+        _fuse_parts(self)
+        return super().forward(*args, **kwargs)
 
 
 class Joint(Joiner):
@@ -52,7 +52,7 @@ class Joint(Joiner):
     PARTS = ("lin_enc", "lin_dec", "lin_out")
     NEEDS = ("joint_activation",)
 
-    def layers(self: Any) -> Layers:
+    def layers(self: Any, device: torch.device) -> Layers:
         return Layers(self.joint_activation, self.lin_out)
 
     def projected(self: Any, encoded: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,6 +64,7 @@ class Joint(Joiner):
 
     def forward(self, enc_out: Tensor, dec_out: Tensor, *args: Any, **kwargs: Any) -> Any:
         # A validation step also decodes, with fewer axes.
-        if self._deferring and enc_out.dim() == 4 and not args and not kwargs:
+        is_lattice = enc_out.dim() == dec_out.dim() == 4 and enc_out.shape[2] == dec_out.shape[1] == 1
+        if is_lattice and not args and not kwargs:
             return self.logits(enc_out.squeeze(2), dec_out.squeeze(1))
         return super().forward(enc_out, dec_out, *args, **kwargs)

@@ -14,6 +14,8 @@ Model = TypeVar("Model", bound=nn.Module)
 # Models are known by name, so that no toolkit is imported. Their subclasses count.
 _MODULES = {
     "transformers.ParakeetForRNNT": "_transformers",
+    "transformers.NemotronAsrStreamingForRNNT": "_transformers",
+    "transformers.Nemotron3_5AsrForRNNT": "_transformers",
     "nemo.EncDecRNNTModel": "_nemo",
     "espnet2.ESPnetASRModel": "_espnet",
     "espnet2.ESPnetASRTransducerModel": "_espnet",
@@ -37,7 +39,7 @@ def fuse(model: Model) -> Model:
     found = {part: _MODULES[name] for part in parts for name in lineage(part) if name in _MODULES}
     if not found:
         raise TypeError(
-            f"model must be a transducer of transformers (Parakeet), NeMo or ESPnet; got {type(model).__name__}. "
+            f"model must be a transducer of transformers, NeMo or ESPnet; got {type(model).__name__}. "
             "In any other model, call cupy_rnnt.torch.JointRNNTLoss in place of the joiner and the loss."
         )
     for part, module in found.items():

@@ -1,39 +1,45 @@
-"""What is done to every toolkit's joiner: for the length of a step, it defers its logits to the loss."""
+"""What is done to every toolkit's joiner: it defers its logits, so that a loss of ours never needs them."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from cupy_rnnt._core.checks import warn
 from cupy_rnnt.toolkits._activations import activation_name
-from cupy_rnnt.toolkits._mixins import Mixin, empty_instance, lineage, mix_in, moved, name_of, own_classes, require
-from cupy_rnnt.torch._affine import NotAffineError, affine_form
-from cupy_rnnt.torch._deferred import DeferredLogits, Logits
-from cupy_rnnt.torch._private import untraced
+from cupy_rnnt.toolkits._mixins import (
+    Mixin,
+    empty_instance,
+    is_replaced,
+    lineage,
+    mix_in,
+    moved,
+    name_of,
+    own_classes,
+    require,
+)
+from cupy_rnnt.torch import _private
+from cupy_rnnt.torch._affine import logits_of
+from cupy_rnnt.torch._callers import is_sharders
+from cupy_rnnt.torch._deferred import log_softmax
+from cupy_rnnt.torch._hidden import Hidden
+from cupy_rnnt.torch._unfused import Unfusable, warn_once
 
 _TRIAL_WIDTH = 4
-
-
-class Unfusable(Exception):
-    """The message says why, as a clause."""
-
-
-class UnfusedWarning(UserWarning):
-    """Beside peft, NeMo drops every warning whose class is exactly UserWarning."""
+_FLAT_PARAMETER = "_flat_param"  # FSDP's, which holds the others.
+_DEVICE_HOOKS = "accelerate.ModelHook", "accelerate.AlignDevicesHook"
 
 
 class Layers(NamedTuple):
-    """What follows the sum: ``output(dropout(activation(sum))) / temperature``."""
+    """What follows the sum: ``output(dropout(activation(sum))) / temperature``, and perhaps a log-softmax."""
 
     activation: Callable[[Tensor], Tensor]
     output: nn.Module
     dropout: float = 0.0
     temperature: float = 1.0
+    normalised: bool = False
 
 
 class Joiner(Mixin):
@@ -45,12 +51,8 @@ class Joiner(Mixin):
     IDLE_PARTS: tuple[str, ...] = ()  # Further ones, which ``layers`` refuses while they are in use.
     NEEDS: tuple[str, ...] = ()  # The other attributes that are read.
 
-    _deferring = False
-    _reached = False
-    _warned: frozenset[str] = frozenset()
-
-    def layers(self: Any) -> Layers:
-        """Or raise ``Unfusable``."""
+    def layers(self: Any, device: torch.device) -> Layers:
+        """For logits on that device. Or raise ``Unfusable``."""
         raise NotImplementedError
 
     def projected(self: Any, encoded: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,56 +67,61 @@ class Joiner(Mixin):
         """Stand-ins for ``PARTS``, for a trial."""
         return {name: nn.Linear(width, width) for name in self.PARTS}
 
-    @untraced
-    def logits(self, encoded: Tensor, predicted: Tensor) -> Logits:
-        self._reached = True
+    def logits(self, encoded: Tensor, predicted: Tensor) -> Tensor:
+        """Deferred, unless there is no lattice to spare, as in decoding, or the model is being exported."""
+        if torch.compiler.is_exporting() or _private.is_tracing() or 1 in (encoded.shape[1], predicted.shape[1]):
+            return self.stored(encoded, predicted)
+        logits: Tensor = self._deferred(encoded, predicted)
+        return logits
+
+    @_private.untraced
+    def _deferred(self, encoded: Tensor, predicted: Tensor) -> Tensor:
         try:
-            return self._deferred(encoded, predicted)
-        except Unfusable as error:
-            self._warn(error)
+            layers, activation = self.examined(encoded.device)
+        except Unfusable as obstacle:
+            warn_once(self, obstacle)
+        else:
+            hidden = Hidden(*self.projected(encoded, predicted), activation, layers.dropout, owner=self)
+            logits: Tensor = logits_of(layers.output, hidden)
+            logits = logits if layers.temperature == 1 else logits / layers.temperature
+            return log_softmax(logits) if layers.normalised else logits
         return self.stored(encoded, predicted)
 
-    def _deferred(self, encoded: Tensor, predicted: Tensor) -> DeferredLogits:
-        layers, activation = self._examined()
-        sides = self.projected(encoded, predicted)
-        try:
-            weight, bias = affine_form(layers.output, *sides)
-        except NotAffineError as error:
-            raise Unfusable(f"its output layer {error.reason}") from None
-        bias = weight.new_zeros(len(weight)) if bias is None else bias
-        # Dividing also copies them, as it must: FSDP may free the joiner's parameters before the loss is called.
-        weight, bias = weight / layers.temperature, bias / layers.temperature
-        device = weight.device.type
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        return DeferredLogits(*sides, weight, bias, activation, layers.dropout, autocast)
-
-    def _examined(self) -> tuple[Layers, str]:
-        """The layers and the activation's name. Modes and adapters change, so this is asked at each step."""
-        layers = self.layers()
-        classes = own_classes(self)
-        original = next(cls for cls in reversed(classes) if name_of(cls) == self.KIND)
+    def examined(self, device: torch.device) -> tuple[Layers, str]:
+        """The layers and the activation's name. Modes, hooks and adapters change, so this is asked at each step."""
+        layers = self.layers(device)
         for name in self.FORMULA:
-            in_subclass = any(name in vars(cls) for cls in classes[: classes.index(original)])
-            if in_subclass or (name in vars(self) and name not in self.OVERRIDES):
-                raise Unfusable(f"its {name} is overridden")
+            if self.subclass_overrides(name) or (name in vars(self) and name not in self.OVERRIDES):
+                raise Unfusable(f"its {name} is overridden", "keep the toolkit's, or call JointRNNTLoss in yours")
         for name, _ in self.named_parameters():
-            if name.partition(".")[0] not in (*self.PARTS, *self.IDLE_PARTS):
-                raise Unfusable(f"it has a further parameter, {name}")
+            if name.partition(".")[0] not in (*self.PARTS, *self.IDLE_PARTS, _FLAT_PARAMETER):
+                raise Unfusable(f"it has a further parameter, {name}", "keep to the toolkit's own parameters")
+        require_unwatched(layers.activation, "activation")
         if activation := activation_name(layers.activation):
             return layers, activation
-        raise Unfusable(f"the fused joiner does not have its activation, {layers.activation}")
+        raise Unfusable(
+            f"the fused joiner does not have its activation, {layers.activation}",
+            "choose one that docs/joiner.md lists, with PyTorch's default constants",
+        )
 
-    def _warn(self, reason: Unfusable) -> None:
-        if str(reason) not in self._warned:
-            self._warned |= {str(reason)}
-            message = (
-                f"{type(self).__name__} cannot be fused, since {reason}. It gets cupy_rnnt's loss on stored logits."
-            )
-            warn(message, UnfusedWarning)
+    def subclass_overrides(self, name: str) -> bool:
+        classes = own_classes(self)
+        original = next(cls for cls in reversed(classes) if name_of(cls) == self.KIND)
+        return any(name in vars(cls) for cls in classes[: classes.index(original)])
 
 
-def fuse_joiners(model: nn.Module, attribute: str, mixin: type[Joiner]) -> list[Joiner]:
-    """Return the model's joiner, fused. It may be in a wrapper, and peft's may hold several copies."""
+def require_unwatched(part: Any, name: str) -> None:
+    """The fused loss does this part's work without calling it, so nothing may depend on the call."""
+    if not isinstance(part, nn.Module):
+        return
+    is_placed = name_of(type(vars(part).get("_hf_hook"))) in _DEVICE_HOOKS
+    is_wrapped = "forward" in vars(part) and not is_placed
+    if is_wrapped or _private.has_global_hook() or not all(map(is_sharders, _private.hooks_of(part))):
+        raise Unfusable(f"its {name} is wrapped, or has a hook", "remove that, or move it to the output layer")
+
+
+def fuse_joiners(model: nn.Module, attribute: str, mixin: type[Joiner]) -> None:
+    """Fuse the model's joiner. It may be in a wrapper, and peft's may hold several copies."""
     require(model, attribute)
     joiners: list[Any] = [part for part in getattr(model, attribute).modules() if mixin.KIND in lineage(part)]
     if not joiners:
@@ -123,43 +130,31 @@ def fuse_joiners(model: nn.Module, attribute: str, mixin: type[Joiner]) -> list[
         if isinstance(joiner, mixin):
             continue
         require(joiner, *mixin.FORMULA, *mixin.PARTS, *mixin.NEEDS)
+        if replaced := [name for name in mixin.OVERRIDES if is_replaced(joiner, name)]:
+            warn_once(joiner, Unfusable(f"its {replaced[0]} is replaced on the instance", "call fuse before that"))
+            continue
         obstacle = _trial(joiner, mixin)
         mix_in(joiner, mixin)
         if obstacle:
-            joiner._warn(obstacle)
-    return joiners
+            warn_once(joiner, obstacle)
 
 
 def _trial(joiner: nn.Module, mixin: type[Joiner]) -> Unfusable | None:
     """Compare the toolkit's code with our description of it, on a copy with small layers, which touches nothing."""
+    cpu = torch.device("cpu")
     copy: Any = empty_instance(mixin, type(joiner))
     vars(copy).update(vars(joiner), training=True)
     try:
-        copy._examined()
+        copy.examined(cpu)
     except Unfusable as obstacle:
         return obstacle
-    with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+    with torch.random.fork_rng([]), cpu, torch.autocast("cpu", enabled=False), torch.no_grad():
         vars(copy).update({name: part.double() for name, part in copy.small_parts(_TRIAL_WIDTH).items()})
         encoded, predicted = torch.randn(2, 2, 8, _TRIAL_WIDTH, dtype=torch.float64)
         with torch.random.fork_rng([]):
             theirs = copy.stored(encoded, predicted)
-        layers, (first, second) = copy.layers(), copy.projected(encoded, predicted)
+        layers, (first, second) = copy.layers(cpu), copy.projected(encoded, predicted)
         ours = layers.output(layers.activation(first[:, :, None] + second[:, None])) / layers.temperature
     if theirs.shape != ours.shape or not torch.allclose(theirs.log_softmax(-1), ours.log_softmax(-1)):
         raise moved(joiner, "it does more than add, activate and project")
     return None
-
-
-@contextlib.contextmanager
-def deferring(joiners: list[Joiner], must_join: bool = True) -> Iterator[None]:
-    """Inside, the joiner's result goes to our loss and nowhere else."""
-    before = [joiner._deferring for joiner in joiners]
-    for joiner in joiners:
-        joiner._deferring, joiner._reached = True, False
-    try:
-        yield
-    finally:
-        for joiner, was in zip(joiners, before, strict=True):
-            joiner._deferring = was
-    if must_join and not any(joiner._reached for joiner in joiners):
-        raise moved(joiners[0], "the model's step did not call it in the expected way")

@@ -56,20 +56,23 @@ def require(module: nn.Module, *names: str) -> None:
             raise moved(module, f"it has no attribute {name!r}")
 
 
+def is_replaced(module: nn.Module, method: str) -> bool:
+    """The hooks of a device map call the method that they saved. Any other wrapper would hide ours."""
+    return method in vars(module) and not (method == "forward" and "_old_forward" in vars(module))
+
+
 def mix_in(module: nn.Module, mixin: type[Mixin]) -> None:
     if isinstance(module, mixin):
         return
-    # The hooks of a device map call the method that they saved. Any other wrapper would hide ours.
-    hooked = "_old_forward" in vars(module)
     for name in mixin.OVERRIDES:
         require(module, name)
-        if name in vars(module) and not (hooked and name == "forward"):
+        if is_replaced(module, name):
             raise RuntimeError(
                 f"{type(module).__name__} cannot be fused: its {name} has been replaced on the instance. "
                 "Call fuse before whatever wraps the model, such as a Trainer."
             )
     module.__class__ = _subclass(mixin, type(module))
-    if hooked:
+    if "_old_forward" in vars(module):
         vars(module)["_old_forward"] = types.MethodType(type(module).forward, module)
 
 

@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cupy_rnnt._core.checks import warn
 from cupy_rnnt.toolkits._drop_ins import twin_of
-from cupy_rnnt.toolkits._joiner import Joiner, Layers, Unfusable, deferring, fuse_joiners
+from cupy_rnnt.toolkits._joiner import Joiner, Layers, fuse_joiners, require_unwatched
 from cupy_rnnt.toolkits._mixins import Mixin, lineage, mix_in, require
-from cupy_rnnt.torch._private import is_intercepted
+from cupy_rnnt.torch._affine import is_plain, over, same_layer
+from cupy_rnnt.torch._deferred import Deferred, log_softmax
+from cupy_rnnt.torch._linked import hidden_of
+from cupy_rnnt.torch._private import untraced
+from cupy_rnnt.torch._unfused import Unfusable
 
 _UTILITIES = importlib.import_module("nemo.utils.model_utils")
+_LOSSES = importlib.import_module("nemo.collections.asr.losses.rnnt")
+_BATCH = "encoder_outputs", "decoder_outputs", "encoder_lengths", "transcripts", "transcript_lengths"
+
+
+class LossWarning(UserWarning):
+    """Beside peft, NeMo drops every warning whose class is exactly UserWarning."""
 
 
 def fuse(model: Any) -> None:
+    if _has_lost_its_loss(model):
+        _restore_loss(model)
     _fuse_parts(model)
     # NeMo sets a wrapped training_step on each instance, which would hide ours. Ours applies that wrapper itself.
     wrapper = getattr(vars(model).get("training_step"), "_self_wrapper", None)
@@ -25,7 +40,7 @@ def fuse(model: Any) -> None:
     mix_in(model, Model)
 
 
-def _fuse_parts(model: Any) -> list[Joiner]:
+def _fuse_parts(model: Any) -> None:
     """Done at each step too, since ``change_vocabulary`` builds a new joint and a new loss."""
     require(model, "loss")
     # With fuse_loss_wer the joint holds a loss, which is usually the model's.
@@ -33,10 +48,43 @@ def _fuse_parts(model: Any) -> list[Joiner]:
     for loss in losses:
         require(loss, "_loss")
     twins = {loss: twin_of(loss._loss) for loss in losses}
-    joiners = fuse_joiners(model, "joint", Joint)
+    fuse_joiners(model, "joint", Joint)
     for loss, twin in twins.items():
         loss._loss = twin
-    return joiners
+
+
+def _has_lost_its_loss(model: Any) -> bool:
+    """Whether an earlier ``change_vocabulary`` left a loss that cannot be meant for this joint's extra outputs."""
+    require(model, "loss", "joint")
+    name = (model.cfg.get("loss") or {}).get("loss_name")
+    if name not in ("tdt", "multiblank_rnnt") or not getattr(model.joint, "num_extra_outputs", 0):
+        return False
+    inner = getattr(model.loss, "_loss", None)
+    is_last = getattr(inner, "blank", None) == model.joint.num_classes_with_blank - 1
+    return is_last and (name == "tdt" or not hasattr(inner, "big_blank_durations"))
+
+
+def _restore_loss(model: Any) -> None:
+    """Build the loss as the model's constructor does. NeMo's ``change_vocabulary`` forgets some or all of that."""
+    name, options = model.extract_rnnt_loss_cfg(model.cfg.get("loss"))
+    blank = model.joint.num_classes_with_blank - 1 - (model.joint.num_extra_outputs if name == "tdt" else 0)
+    reduction = model.cfg.get("rnnt_reduction", "mean_batch")
+    rebuilt, configured = model.loss, _LOSSES.RNNTLoss(blank, reduction, name, options)
+    if _settings(rebuilt) == _settings(configured):
+        return
+    model.loss = configured.train(rebuilt.training)
+    if model.joint.loss is rebuilt:
+        model.joint.set_loss(configured)
+    warn(
+        f"NeMo's change_vocabulary dropped the configured loss. fuse has put it back: {name!r}, with blank {blank}, "
+        f"reduction {reduction!r} and options {dict(options or {})}.",
+        LossWarning,
+    )
+
+
+def _settings(loss: Any) -> tuple[Any, ...]:
+    twin = twin_of(loss._loss)
+    return loss.reduction, type(twin), {name: value for name, value in vars(twin).items() if name[0] != "_"}
 
 
 class Model(Mixin):
@@ -44,17 +92,20 @@ class Model(Mixin):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         original: Any = super()
-        with deferring(_fuse_parts(self)):
-            return _UTILITIES.wrap_training_step(original.training_step)(*args, **kwargs)
+        _fuse_parts(self)
+        return _UTILITIES.wrap_training_step(original.training_step)(*args, **kwargs)
 
     def validation_pass(self, *args: Any, **kwargs: Any) -> Any:
         original: Any = super()
-        with deferring(_fuse_parts(self), must_join=False):
-            return original.validation_pass(*args, **kwargs)
+        _fuse_parts(self)
+        return original.validation_pass(*args, **kwargs)
 
     def change_vocabulary(self, *args: Any, **kwargs: Any) -> Any:
         original: Any = super()
+        joint = self.joint
         result = original.change_vocabulary(*args, **kwargs)
+        if self.joint is not joint:
+            _restore_loss(self)
         _fuse_parts(self)
         return result
 
@@ -67,26 +118,27 @@ class Joint(Joiner):
     IDLE_PARTS = ("adapter_layer",)
     NEEDS = ("project_encoder", "project_prednet", "fuse_loss_wer", "log_softmax", "temperature")
 
-    _joining = False  # Decoding calls ``joint`` too, and within a step.
-
-    def layers(self: Any) -> Layers:
+    def layers(self: Any, device: torch.device) -> Layers:
         if "nemo.HATJoint" in lineage(self):
-            raise Unfusable("HAT scores the blank with a network of its own")
+            raise Unfusable("HAT scores the blank with a network of its own", "use RNNTJoint")
         if "nemo.SampledRNNTJoint" in lineage(self):
-            raise Unfusable("it samples the vocabulary")
+            raise Unfusable("it samples the vocabulary", "use RNNTJoint, which then needs no sampling")
         if self.is_adapter_available() and self.get_enabled_adapters():
-            raise Unfusable("an adapter acts on the sum of the encoder and the predictor")
-        if not isinstance(self.joint_net, nn.Sequential) or len(self.joint_net) < 2 or is_intercepted(self.joint_net):
-            raise Unfusable("its joint_net is wrapped, or has hooks")
+            raise Unfusable("an adapter acts on the sum of the encoder and the predictor", "adapt those two instead")
+        if type(self.joint_net).forward is not nn.Sequential.forward or len(self.joint_net) < 2:
+            raise Unfusable("its joint_net is wrapped", "wrap the joint or the output layer instead")
+        require_unwatched(self.joint_net, "joint_net")
         activation, *rest = self.joint_net
-        dropout: Any = rest.pop(0) if type(rest[0]) is nn.Dropout else None
+        dropout: Any = rest.pop(0) if type(rest[0]) is nn.Dropout and rest[0].p < 1 else None
+        require_unwatched(dropout, "dropout")
         # NeMo divides by the temperature only where it takes a log-softmax, by default off the GPU.
-        normalised = not next(self.joint_net.parameters()).is_cuda if self.log_softmax is None else self.log_softmax
+        normalised = device.type != "cuda" if self.log_softmax is None else self.log_softmax
         return Layers(
             activation,
             rest[0] if len(rest) == 1 else nn.Sequential(*rest),
             dropout.p if dropout and dropout.training else 0.0,
             self.temperature if normalised else 1.0,
+            normalised,
         )
 
     def projected(self: Any, encoded: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,21 +155,92 @@ class Joint(Joiner):
     def small_parts(self, width: int) -> dict[str, nn.Module]:
         return {**super().small_parts(width), "joint_net": nn.Sequential(nn.Tanh(), nn.Linear(width, width))}
 
-    def joint(self, f: Tensor, g: Tensor) -> Any:
-        return self.logits(f, g) if self._joining else self.stored(f, g)
+    def joint(self, f: Tensor, g: Tensor) -> Tensor:
+        return self.logits(f, g)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # Outside the model's steps, this serves a hand-written training loop. Positional arguments are an export's.
-        wanted = self._deferring or self.fuse_loss_wer or (self.training and torch.is_grad_enabled())
-        if args or not wanted or kwargs.get("decoder_outputs") is None:
-            return super().forward(*args, **kwargs)
-        if self.fuse_loss_wer and kwargs.get("compute_wer"):
-            loss, *_ = self.forward(**{**kwargs, "compute_wer": False})
-            _, *error_rates = super().forward(**{**kwargs, "decoder_outputs": None})
-            return loss, *error_rates
-        self._joining = True
-        self._reached = "nemo.SampledRNNTJoint" in lineage(self)  # It makes its logits without ``joint``.
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        original: Any = super()
+        batch = [kwargs.get(name) for name in _BATCH]
+        if (
+            args
+            or not self.fuse_loss_wer
+            or any(part is None for part in batch)
+            or not (layers := self._usual(batch[0]))
+        ):
+            return original.forward(*args, **kwargs)
+        loss = self._loss_of_batch(layers, *batch)
+        _, *error_rates = original.forward(**{**kwargs, "decoder_outputs": None})
+        return loss, *error_rates
+
+    @untraced
+    def _usual(self: Any, encoded: Tensor) -> Layers | None:
+        """The layers, if NeMo's loop over sub-batches has nothing to do but what ``_loss_of_batch`` does."""
+        if self.subclass_overrides("forward") or self.loss is None or not self.fused_batch_size:
+            return None
         try:
-            return super().forward(**kwargs)
-        finally:
-            self._joining = False
+            return self.examined(encoded.device)[0]  # type: ignore[no-any-return]
+        except Unfusable:
+            return None
+
+    @untraced
+    def _loss_of_batch(
+        self: Any, layers: Layers, encoded: Tensor, predicted: Tensor, frames: Tensor, labels: Tensor, counts: Tensor
+    ) -> Any:
+        """The sub-batches are NeMo's, for layers and masks that depend on them. Those that can share one fused call."""
+        unreduced = copy.copy(self.loss)
+        unreduced.reduction = None
+        frame_list, count_list = frames.tolist(), counts.tolist()
+        losses, run = [], None
+
+        def finish(run: _Run, end: int) -> None:
+            logits = run.joined()
+            logits = log_softmax(logits) if layers.normalised and len(run.sides) > 1 else logits
+            rows = slice(run.start, end)
+            given = {"targets": labels[rows], "input_lengths": frames[rows], "target_lengths": counts[rows]}
+            losses.append(unreduced(log_probs=logits, **given))
+
+        for start in range(0, len(encoded), self.fused_batch_size):
+            rows = slice(start, start + self.fused_batch_size)
+            sides = encoded[rows, :, : max(frame_list[rows])].mT, predicted[rows, :, : max(count_list[rows]) + 1].mT
+            if run and is_plain(layers.output):
+                run.sides.append(self.projected(*sides))
+                continue
+            logits = self.joint(*sides)
+            if run and same_layer(run.logits, logits):
+                run.add(logits)
+                continue
+            if run:
+                finish(run, start)
+            run = _Run(start, logits, [])
+            if isinstance(logits, Deferred):
+                run.add(logits)
+            else:
+                finish(run, rows.stop)
+                run = None
+        if run:
+            finish(run, len(encoded))
+        return self.loss.reduce(losses, [counts])
+
+
+@dataclass
+class _Run:
+    """Sub-batches, one after another, that have the same output layer."""
+
+    start: int  # The first utterance.
+    logits: Any  # Of the first sub-batch.
+    sides: list[tuple[Tensor, Tensor]]
+
+    def add(self, logits: Any) -> None:
+        hidden = hidden_of(logits)
+        hidden.is_fused = True
+        self.sides.append((hidden.encoder_out, hidden.predictor_out))
+
+    def joined(self) -> Any:
+        if len(self.sides) < 2:
+            return self.logits
+        return over(self.logits, *(_padded_together(parts) for parts in zip(*self.sides, strict=True)))
+
+
+def _padded_together(parts: tuple[Tensor, ...]) -> Tensor:
+    longest = max(part.shape[1] for part in parts)
+    return torch.cat([nn.functional.pad(part, (0, 0, 0, longest - part.shape[1])) for part in parts])

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt.toolkits._activations import activation_name
-from cupy_rnnt.toolkits._joiner import Joiner, Unfusable
+from cupy_rnnt.toolkits._joiner import Joiner
 from cupy_rnnt.toolkits._transcript import Token
-from cupy_rnnt.torch._affine import NotAffineError, affine_form
+from cupy_rnnt.torch._affine import affine_form
+from cupy_rnnt.torch._unfused import Unfusable
 
 _CHECKED = 4  # Frames, and predictor states, on which the joiner's description is compared with the joiner.
 
@@ -49,13 +50,11 @@ class JoinerInputs(NamedTuple):
 def read_joiner(model: Transducer, encoded: Tensor, predicted: Tensor) -> JoinerInputs:
     """The fused joiner's inputs, in float32, whether or not the model is fused."""
     try:
-        layers = model.description.layers(model.joint)
+        layers = model.description.layers(model.joint, encoded.device)
         sides = model.description.projected(model.joint, encoded, predicted)
         weight, bias = affine_form(layers.output, *sides)
     except Unfusable as error:
         raise _refusal(str(error)) from None
-    except NotAffineError as error:
-        raise _refusal(f"its output layer {error.reason}") from None
     activation = activation_name(layers.activation)
     if activation is None:
         raise _refusal(f"the fused joiner does not have its activation, {layers.activation}")

@@ -1,7 +1,8 @@
-"""transformers' Parakeet models. Their ``forward`` calls ``joint``, and gives slices of it to ``loss_function``."""
+"""transformers' transducers. Their ``forward`` calls ``joint``, and gives slices of it to ``loss_function``."""
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
 import inspect
@@ -12,18 +13,32 @@ import torch
 from torch import Tensor
 
 from cupy_rnnt.compat.nemo import RNNTLoss
-from cupy_rnnt.toolkits._joiner import Joiner, Layers, deferring, fuse_joiners
-from cupy_rnnt.toolkits._mixins import Mixin, mix_in, moved, require
-from cupy_rnnt.torch._deferred import DeferredLogits, Logits, join_classes
+from cupy_rnnt.toolkits import _accumulation
+from cupy_rnnt.toolkits._joiner import Joiner, Layers, fuse_joiners
+from cupy_rnnt.toolkits._mixins import Mixin, lineage, mix_in, moved, require
+from cupy_rnnt.torch._deferred import Deferred, stored
+
+_IGNORED = -100  # transformers' label for padding.
+# Nemotron's forward passes its loss no keywords, so the caller's reduction goes round it.
+_REDUCTION: contextvars.ContextVar[str | None] = contextvars.ContextVar("reduction", default=None)
 
 
 def fuse(model: Any) -> None:
     _fuse_parts(model)
     mix_in(model, Model)
+    _accumulation.prepare_trainers()  # One may exist already.
+
+
+def _loss(module: RNNTLoss, logits: Tensor, *transcripts: Tensor) -> Tensor:
+    if logits.dim() == 3:  # With no labels at all, the model has squeezed that axis away.
+        logits = logits.unsqueeze(2)
+    # A device map may leave them on the first GPU, and the logits on the last. Empty labels come as floats.
+    loss: Tensor = module(logits, *(tensor.to(logits.device, torch.int64) for tensor in transcripts))
+    return loss
 
 
 def rnnt_loss(
-    logits: Logits,
+    logits: Tensor,
     labels: Tensor,
     logit_lengths: Tensor,
     label_lengths: Tensor,
@@ -31,13 +46,12 @@ def rnnt_loss(
     reduction: str = "mean_volume",
     **kwargs: Any,
 ) -> Tensor:
-    loss: Tensor = RNNTLoss(blank_token_id, reduction)(logits, labels, logit_lengths, label_lengths)
-    return loss
+    return _loss(RNNTLoss(blank_token_id, reduction), logits, labels, logit_lengths, label_lengths)
 
 
 def tdt_loss(
-    token_logits: Logits,
-    duration_logits: Logits,
+    token_logits: Tensor,
+    duration_logits: Tensor,
     labels: Tensor,
     logit_lengths: Tensor,
     label_lengths: Tensor,
@@ -48,8 +62,24 @@ def tdt_loss(
     **kwargs: Any,
 ) -> Tensor:
     module = RNNTLoss(blank_token_id, reduction, "tdt", {"durations": durations, "sigma": sigma})
-    loss: Tensor = module(join_classes(token_logits, duration_logits), labels, logit_lengths, label_lengths)
-    return loss
+    return _loss(module, torch.cat([token_logits, duration_logits], -1), labels, logit_lengths, label_lengths)
+
+
+def nemotron_loss(
+    logits: Tensor, labels: Tensor, encoder_outputs: Any, *, config: Any, reduction: str = "mean_volume"
+) -> Tensor:
+    """transformers has none for these models. This is Parakeet's RNN-T loss."""
+    mask = encoder_outputs.attention_mask
+    frames = torch.full((len(logits),), logits.shape[1]) if mask is None else mask.sum(-1)
+    module = RNNTLoss(config.blank_token_id, _REDUCTION.get() or reduction)
+    return _loss(module, logits, labels, frames, _before_padding(labels, config))
+
+
+def _before_padding(labels: Tensor, config: Any) -> Tensor:
+    """Each row's length. The padding token may be a class too, so only a run of it at the end is padding."""
+    paddings = [token for token in (config.pad_token_id, config.blank_token_id, _IGNORED) if token is not None]
+    is_label = ~torch.isin(labels, labels.new_tensor(paddings))
+    return (is_label.flip(-1).cumsum(-1) > 0).sum(-1)
 
 
 _TWINS: dict[str, Any] = {"ParakeetForRNNTLoss": rnnt_loss, "ParakeetForTDTLoss": tdt_loss}
@@ -58,7 +88,7 @@ _TWINS: dict[str, Any] = {"ParakeetForRNNTLoss": rnnt_loss, "ParakeetForTDTLoss"
 def _twin_of(model: Any, loss: Any) -> Any:
     if isinstance(loss, functools.partial):
         return functools.partial(_twin_of(model, loss.func), *loss.args, **loss.keywords)
-    if loss in _TWINS.values():
+    if loss in (*_TWINS.values(), nemotron_loss):
         return loss
     name = getattr(loss, "__name__", type(loss).__name__)
     if not getattr(loss, "__module__", "").startswith("transformers."):
@@ -66,6 +96,8 @@ def _twin_of(model: Any, loss: Any) -> Any:
             f"The model's loss_function is {name}, which cannot be fused. Keep the model's own, with "
             "functools.partial for its options, or leave the model unfused."
         )
+    if name == "ForCausalLMLoss" and _joint_of(model) is not Joint:  # What transformers falls back to.
+        return functools.partial(nemotron_loss, config=model.config)
     if name not in _TWINS or _defaults(loss) != _defaults(_TWINS[name]):
         raise moved(model, f"its loss is {name}{inspect.signature(loss)}")
     return _TWINS[name]
@@ -75,28 +107,69 @@ def _defaults(function: Any) -> dict[str, Any]:
     return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
 
 
-def _fuse_parts(model: Any) -> list[Joiner]:
+def _joint_of(model: Any) -> type[Joint]:
+    return next(_JOINTS[name] for name in lineage(model) if name in _JOINTS)
+
+
+def _fuse_parts(model: Any) -> None:
     """Done at each step too, since the loss or the joiner may have been replaced."""
     require(model, "loss_function")
     loss = _twin_of(model, model.loss_function)
-    joiners = fuse_joiners(model, "joint", Joint)
+    fuse_joiners(model, "joint", _joint_of(model))
     model.loss_function = loss
-    return joiners
 
 
 class Model(Mixin):
     OVERRIDES = ("forward",)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    accepts_loss_kwargs = _accumulation.Declined()
+
+    def forward(self, *args: Any, accumulated: _accumulation.Step | None = None, **kwargs: Any) -> Any:
         given = inspect.signature(super().forward).bind(*args, **kwargs).arguments if args else kwargs
-        # Evaluation returns the logits, for the metrics.
-        if given.get("labels") is None or not (self.training or torch.is_grad_enabled()):
-            return super().forward(*args, **kwargs)
-        with deferring(_fuse_parts(self)):
+        if (labels := given.get("labels")) is None:
+            return _with_logits(super().forward(*args, **kwargs), stored)
+        _fuse_parts(self)
+        if _joint_of(self) is Joint:
             output = super().forward(*args, **kwargs)
-        if isinstance(output, tuple):
-            return tuple(item for item in output if not isinstance(item, DeferredLogits))
-        return dataclasses.replace(output, logits=None) if isinstance(output.logits, DeferredLogits) else output
+        else:
+            token = _REDUCTION.set(kwargs.get("reduction"))
+            try:
+                output = super().forward(*args, **kwargs)
+            finally:
+                _REDUCTION.reset(token)
+        if accumulated:
+            share = accumulated.share(kwargs.get("reduction") or self._reduction(), self.label_counts(labels))
+            output = _with_loss_times(output, share)
+        # In evaluation they stay, and cost nothing unless a metric reads them.
+        return _with_logits(output, lambda _: None) if self.training or torch.is_grad_enabled() else output
+
+    def label_counts(self: Any, labels: Tensor) -> Tensor:
+        """As the model's loss counts them."""
+        if _joint_of(self) is not Joint:
+            return _before_padding(labels, self.config)
+        is_tdt = "transformers.ParakeetForTDT" in lineage(self)
+        counts: Tensor = (labels != (self.config.pad_token_id if is_tdt else self.config.blank_token_id)).sum(-1)
+        return counts
+
+    def _reduction(self: Any) -> Any:
+        return _defaults(self.loss_function)["reduction"]
+
+
+def _with_logits(output: Any, replace: Any) -> Any:
+    """Replace the logits, if they are deferred. A tuple leaves out None."""
+    if isinstance(output, tuple):
+        items = (replace(item) if isinstance(item, Deferred) else item for item in output)
+        return tuple(item for item in items if item is not None)
+    if isinstance(getattr(output, "logits", None), Deferred):
+        return dataclasses.replace(output, logits=replace(output.logits))
+    return output
+
+
+def _with_loss_times(output: Any, share: Tensor) -> Any:
+    if isinstance(output, tuple):
+        return output[0] * share.to(output[0]), *output[1:]
+    output["loss"] = output["loss"] * share.to(output["loss"])
+    return output
 
 
 class Joint(Joiner):
@@ -106,19 +179,33 @@ class Joint(Joiner):
     PARTS = ("head",)
     NEEDS = ("activation",)
 
-    def layers(self: Any) -> Layers:
+    def layers(self: Any, device: torch.device) -> Layers:
         return Layers(self.activation, self.head)
 
     def projected(self, encoded: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
         return encoded, predicted
 
     def stored(self, encoded: Tensor, predicted: Tensor) -> Tensor:
-        logits: Tensor = super().forward(
-            decoder_hidden_states=predicted[:, None], encoder_hidden_states=encoded[:, :, None]
-        )
+        logits: Tensor = super().forward(predicted[:, None], encoded[:, :, None])
         return logits
 
     def forward(self, decoder_hidden_states: Tensor, encoder_hidden_states: Tensor) -> Any:
-        if not self._deferring:
-            return super().forward(decoder_hidden_states, encoder_hidden_states)
-        return self.logits(encoder_hidden_states.squeeze(2), decoder_hidden_states.squeeze(1))
+        predicted, encoded = decoder_hidden_states, encoder_hidden_states
+        if encoded.dim() == predicted.dim() == 4 and encoded.shape[2] == predicted.shape[1] == 1:
+            return self.logits(encoded.squeeze(2), predicted.squeeze(1))
+        return super().forward(predicted, encoded)
+
+
+class StreamingJoint(Joint):
+    KIND = "transformers.NemotronAsrStreamingRNNTJointNetwork"
+
+
+class PromptedJoint(Joint):
+    KIND = "transformers.Nemotron3_5AsrRNNTJointNetwork"
+
+
+_JOINTS = {
+    "transformers.ParakeetForRNNT": Joint,
+    "transformers.NemotronAsrStreamingForRNNT": StreamingJoint,
+    "transformers.Nemotron3_5AsrForRNNT": PromptedJoint,
+}

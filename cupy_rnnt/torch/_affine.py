@@ -1,39 +1,24 @@
-"""The weight and bias that an output layer really applies.
-
-``layer.weight`` misses adapters, hooks and learned scales, and is only a shard under FSDP. So the layer is called on
-a row of zeros, which gives the bias, and on the unit vectors, which give the weight. Autograd carries both gradients
-back through that call. A few random rows, in the same call, show whether the layer is affine at all.
-"""
+"""From an output layer to its loss: fused if the layer's operations are affine, and on stored logits if not."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from cupy_rnnt.torch._private import has_backward_hook, has_global_hook, is_intercepted, untraced
+from cupy_rnnt.torch import _private
+from cupy_rnnt.torch._adapter import joint_rnnt_loss_with_adapter
+from cupy_rnnt.torch._deferred import Deferred, defer, form_of, stored
+from cupy_rnnt.torch._devices import has_kernels
+from cupy_rnnt.torch._forms import Form, whole_lattice
+from cupy_rnnt.torch._functional import Integers, joint_rnnt_loss, rnnt_loss
+from cupy_rnnt.torch._hidden import Hidden
+from cupy_rnnt.torch._linked import hidden_of
+from cupy_rnnt.torch._unfused import Unfusable, warn_once
 
-_STRETCH = 256  # The unit vectors' length. A power of two adds no rounding, and a large one dwarfs that of the bias.
-_RANGES = (0.25, 1, 4, 4, 4, 16, 64, 1024)  # Of the random rows. float16 would overflow beyond 64.
-_SAMPLES = len(_RANGES)
-
-
-class NotAffineError(ValueError):
-    """``reason`` completes the sentence "The output layer ..."."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-    def __str__(self) -> str:
-        return (
-            f"output_layer must be affine, as nn.Linear is, but it {self.reason}. The fused loss adds its own "
-            "activation and dropout before the layer, and the log-softmax after it. For any other joiner, make the "
-            "logits and call rnnt_loss."
-        )
+_FUSED_ONLY = "band_width", "min_occupancy", "chunk_bytes"
 
 
 class Affine(NamedTuple):
@@ -41,130 +26,141 @@ class Affine(NamedTuple):
     bias: Tensor | None
 
 
-def affine_form(layer: nn.Module, encoder_out: Tensor, predictor_out: Tensor) -> Affine:
-    """Read a layer that is meant for the sum of these two, calling it at most once."""
-    if (
+class FusedInputs(NamedTuple):
+    encoder_out: Tensor
+    predictor_out: Tensor
+    weight: Tensor
+    bias: Tensor
+    adapter_weight: Tensor | None  # For the hidden layer after ``lora_dropout``.
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether ``weight`` and ``bias`` are all there is to it."""
+    return (
         type(layer) is nn.Linear
         and type(layer.weight) is nn.Parameter
-        and not is_intercepted(layer)
-        and not has_global_hook()
-    ):
-        return Affine(layer.weight, layer.bias)
-    form: Affine = _measure(layer, encoder_out, predictor_out)
-    return form
+        and not _private.is_intercepted(layer)
+        and not _private.has_global_hook()
+    )
 
 
-def _tolerance(device: torch.device, *dtypes: torch.dtype) -> float:
-    """The relative error that rounding explains in a few matmuls of these types."""
-    # A float32 matmul may run in TF32 or bfloat16. Several settings decide that, so it is measured.
-    with torch.autocast(device.type, enabled=False):
-        exact = torch.linspace(1, 2, 64 * 64, dtype=torch.float32, device=device).view(64, 64)
-        rounding = float((exact @ torch.eye(64, dtype=torch.float32, device=device) - exact).abs().max())
-    return max(1e-4, 8 * rounding, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
+@_private.untraced
+def affine_form(layer: nn.Module, encoder_out: Tensor, predictor_out: Tensor) -> Affine:
+    """The weight and bias that a layer applies to the sum of these two. Raise ``Unfusable`` if there are none."""
+    if is_plain(layer):
+        return Affine(layer.weight, layer.bias)  # type: ignore[arg-type]
+    hidden = Hidden(encoder_out, predictor_out, "identity")
+    logits = logits_of(layer, hidden)
+    if not isinstance(logits, Deferred):
+        raise Unfusable("its output layer does not use its input", "give it one that does")
+    weight, bias, _ = _weights(_lattice_form(logits))
+    return Affine(weight, bias)
 
 
-@untraced
-def _measure(layer: nn.Module, encoder_out: Tensor, predictor_out: Tensor) -> Affine:
-    width, device = encoder_out.shape[-1], encoder_out.device
-    dtypes = {parameter.dtype for parameter in layer.parameters() if parameter.is_floating_point()}
-    # A layer of one type runs in it, which keeps its weights whole. One of several may rely on autocast.
-    uniform = len(dtypes) == 1
-    dtype = next(iter(dtypes)) if uniform else torch.promote_types(encoder_out.dtype, predictor_out.dtype)
-    if any(map(has_backward_hook, layer.modules())):
-        raise NotAffineError("has a backward hook, which would not see the joiner's gradient")
-    narrow = torch.float16 in {dtype, *dtypes} or (not uniform and torch.is_autocast_enabled(device.type))
-    probe = _probe(width, dtype, device, 64 if narrow else max(_RANGES))
-    with (
-        torch.autocast(device.type, enabled=False) if uniform else contextlib.nullcontext(),
-        torch.compiler.set_stance("force_eager"),  # A compiled layer would trace our hooks.
-        _random_state_kept_on_error(device),
-        _inner_values(layer, probe) as inner,
-    ):
-        output = layer(probe.clone())  # The layer may work in place.
-        if not isinstance(output, Tensor) or output.shape[:-1] != probe.shape[:-1]:
-            got = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-            raise NotAffineError(f"returns {got} for an input of shape {tuple(probe.shape)}")
-        _check(probe, [*inner, _Value(type(layer).__name__, output.detach())])
-    transposed, bias = _split(output, width)
-    return Affine(transposed.T.to(output.dtype), bias.to(output.dtype))
+@_private.untraced
+def logits_of(layer: Callable[[Tensor], Any], hidden: Hidden) -> Any:
+    """Call the layer, once. The result is deferred if it can be."""
+    parts = list(layer.named_modules()) if isinstance(layer, nn.Module) else []
+    if hidden.owner is not None:
+        dropouts = (part for name, part in parts if "lora_dropout" in name and isinstance(part, nn.Dropout))
+        hidden.lora_dropouts = frozenset(dropout.p for dropout in dropouts)
+    hidden.obstacle = _obstacle(hidden, [part for _, part in parts])
+    if hidden.obstacle and hidden.owner is None:
+        raise hidden.obstacle
+    if hidden.obstacle or 0 in hidden.shape:
+        logits = layer(hidden.values(hidden.encoder_out, hidden.predictor_out))
+    else:
+        logits = layer(defer(Form.of(hidden)))
+    hidden.leave_layer()
+    if hidden.obstacle and hidden.owner is not None:
+        warn_once(hidden.owner, hidden.obstacle)
+        return stored(logits)
+    return logits
 
 
-def _probe(width: int, dtype: torch.dtype, device: torch.device, largest: float) -> Tensor:
-    """Zeros, the unit vectors and the samples, as the cells [1, 2, n, H] of two frames."""
-    generator = torch.Generator("cpu").manual_seed(0)
-    samples = 2 * torch.rand(_SAMPLES, width, generator=generator, device="cpu") - 1
-    samples *= torch.tensor(_RANGES, device="cpu").clamp(max=largest)[:, None]
-    units = _STRETCH * torch.eye(width, dtype=torch.float32, device=device)
-    filler = units.new_zeros((1 + width + _SAMPLES) % 2, width)
-    return torch.cat([units.new_zeros(1, width), units, filler, samples.to(units)]).view(1, 2, -1, width).to(dtype)
+def _obstacle(hidden: Hidden, parts: list[nn.Module]) -> Unfusable | None:
+    if not _private.can_defer():
+        return Unfusable(f"PyTorch {torch.__version__} cannot defer a tensor", "use a version that the docs list")
+    if _private.transformed([hidden.encoder_out, hidden.predictor_out]) or _private.is_tracing():
+        return Unfusable("it runs under torch.func or a tracer", "call joint_rnnt_loss there, with a weight and a bias")
+    if any(map(_private.has_backward_hook, parts)):
+        return Unfusable("a backward hook needs the gradient of every cell", "remove that hook")
+    if any(type(side) not in (Tensor, nn.Parameter) for side in (hidden.encoder_out, hidden.predictor_out)):
+        return Unfusable("its inputs are of a tensor subclass", "pass ordinary tensors")
+    return None
 
 
-def _is_masked(logits: Tensor) -> Tensor:
-    """Adding to such a bias is lost to rounding, or overflows."""
-    return logits < torch.finfo(logits.dtype).min / 2
+def _lattice_form(logits: Deferred) -> Form:
+    """Toolkits cut off the frames that no utterance has. Any other change to the cells is an obstacle."""
+    form = form_of(logits)
+    shape, whole = form.shape, whole_lattice(form.hidden, 1)
+    if len(shape) == 4 and shape[0] == whole.shape[0] and shape[2] == whole.shape[2] and shape[1] <= whole.shape[1]:
+        strides = tuple(stride * (size > 1) for stride, size in zip(whole.cells.strides, shape, strict=True))
+        if form.layout.cells == (strides, 0) and form.layout.cell_shape[:3] == (1, 1, 1):
+            return form
+    raise Unfusable("its cells are rearranged before the loss", "keep the logits as [B, T, U + 1, V]")
 
 
-def _split(answers: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """The transposed weight and the bias, from the answers to the probe."""
-    rows = answers.flatten(0, 2).to(torch.promote_types(answers.dtype, torch.float32))
-    return torch.where(_is_masked(answers[0, 0, 0]), 0, (rows[1 : 1 + width] - rows[0]) / _STRETCH), rows[0]
+def _weights(form: Form) -> tuple[Tensor, Tensor, Tensor | None]:
+    """They keep their precision, unless their type is what chooses a GPU's matmuls."""
+    chooses = has_kernels(form.rows) and not form.hidden.autocast
+    return form.weights(form.dtype if chooses else torch.promote_types(form.dtype, torch.float32))
 
 
-class _Value(NamedTuple):
-    source: str  # The class of the module that made it.
-    tensor: Tensor
+def loss_of(
+    logits: Tensor, targets: Integers, logit_lengths: Integers, target_lengths: Integers, **options: Any
+) -> Tensor:
+    """:func:`rnnt_loss` of logits that may be deferred. It ignores the options that only the fused loss has."""
+    transcripts = targets, logit_lengths, target_lengths
+    if isinstance(logits, Deferred):
+        loss: Tensor = _deferred_loss(logits, transcripts, options)
+        return loss
+    return rnnt_loss(logits, *transcripts, **{name: options[name] for name in options if name not in _FUSED_ONLY})
 
 
-@contextlib.contextmanager
-def _inner_values(layer: nn.Module, probe: Tensor) -> Iterator[list[_Value]]:
-    """Collect what passes between the layer's parts.
-
-    A new adapter ends in zeros, which hide its dropout or activation from the output, but not from its gradient.
-    """
-    values: list[_Value] = []
-
-    def collect(part: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        for source, tensor in ((type(layer).__name__, inputs[0] if inputs else None), (type(part).__name__, output)):
-            if isinstance(tensor, Tensor) and tensor.shape[:-1] == probe.shape[:-1] and tensor.device == probe.device:
-                values.append(_Value(source, tensor.detach().clone()))
-
-    with contextlib.ExitStack() as hooks:
-        for part in layer.modules():
-            if part is not layer and not isinstance(part, torch.jit.ScriptModule):
-                hooks.enter_context(part.register_forward_hook(collect))
-        yield values
+@_private.untraced
+def _deferred_loss(logits: Deferred, transcripts: tuple[Any, Any, Any], options: dict[str, Any]) -> Tensor:
+    inputs, hidden = fused_inputs(logits), hidden_of(logits)
+    if inputs is None:
+        return loss_of(stored(logits), *transcripts, **options)
+    model, adapter_weight = inputs[:4], inputs.adapter_weight
+    options = {**options, "activation": hidden.activation, "dropout": hidden.dropout, "seed": hidden.seed}
+    with torch.autocast(hidden.device.type, hidden.autocast, enabled=hidden.autocast is not None):
+        if adapter_weight is None:
+            return joint_rnnt_loss(*model, *transcripts, **options)
+        return joint_rnnt_loss_with_adapter(*model, adapter_weight, hidden.adapter_dropout, *transcripts, **options)
 
 
-@contextlib.contextmanager
-def _random_state_kept_on_error(device: torch.device) -> Iterator[None]:
-    """So that a caller who then makes the logits gets the dropout mask that it would have had."""
-    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
-    on_host, on_device = torch.get_rng_state(), accelerator and accelerator.get_rng_state(device)
+def fused_inputs(logits: Tensor) -> FusedInputs | None:
+    """None if the logits are stored, or must be after all."""
+    if not isinstance(logits, Deferred):
+        return None
+    hidden = hidden_of(logits)
     try:
-        yield
-    except NotAffineError:
-        torch.set_rng_state(on_host)
-        if accelerator:
-            accelerator.set_rng_state(on_device, device)
-        raise
+        form = _lattice_form(logits)
+    except Unfusable as obstacle:
+        assert hidden.owner is not None
+        warn_once(hidden.owner, obstacle)
+        return None
+    hidden.is_fused = True
+    weights = _weights(form._replace(rows=form.rows.to(hidden.device)))
+    return FusedInputs(hidden.encoder_out[:, : form.shape[1]], hidden.predictor_out, *weights)
 
 
-def _check(probe: Tensor, values: list[_Value]) -> None:
-    width = probe.shape[-1]
-    values = [value for value in values if value.tensor.is_floating_point()]
-    allowed = _tolerance(probe.device, probe.dtype, *{value.tensor.dtype for value in values})
-    verdicts = []
-    with torch.autocast(probe.device.type, enabled=False):
-        for value in values:
-            transposed, bias = _split(value.tensor, width)
-            samples, actual = (cells.flatten(0, 2)[-_SAMPLES:] for cells in (probe.to(bias.dtype), value.tensor))
-            expected, sizes = torch.addmm(bias, samples, transposed), samples.abs().sum(1, keepdim=True) / max(width, 1)
-            # Each weight that was read carries the bias's rounding too.
-            spread = torch.linalg.vector_norm(transposed, dim=0) + bias.abs() * width**0.5 / _STRETCH
-            close = (actual - expected).abs() <= allowed * (2 * sizes * spread + bias.abs())
-            close |= _is_masked(value.tensor[0, 0, 0]) & _is_masked(actual)
-            # NaN or infinite weights belong to the loss, which reports them as any layer's.
-            verdicts.append(torch.where(expected.isfinite(), close, ~actual.isfinite()).all())
-    for value, affine in zip(values, torch.stack(verdicts).tolist(), strict=True):
-        if not affine:
-            raise NotAffineError(f"has a step that is random or not linear, in {value.source}")
+def same_layer(first: Tensor, second: Tensor) -> bool:
+    """Whether both are deferred, and one fused call can serve the cells of both."""
+    if not (isinstance(first, Deferred) and isinstance(second, Deferred)):
+        return False
+    try:
+        one, other = _lattice_form(first), _lattice_form(second)
+    except Unfusable:
+        return False
+    return one.rows.shape == other.rows.shape and torch.equal(one.rows, other.rows)
+
+
+def over(logits: Tensor, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
+    """The same layer's deferred logits, for other utterances."""
+    assert isinstance(logits, Deferred)
+    form = _lattice_form(logits)
+    hidden = form.hidden.between(encoder_out, predictor_out)
+    return defer(form._replace(hidden=hidden, layout=whole_lattice(hidden, form.shape[3])))

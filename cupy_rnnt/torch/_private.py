@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,14 @@ _transforms_active = getattr(torch._C, "_are_functorch_transforms_active", None)
 _mode_count = getattr(torch._C, "_len_torch_dispatch_stack", None)
 is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", None) or torch.jit.is_tracing  # type: ignore[attr-defined]
 _disable_dynamo = getattr(torch, "_disable_dynamo", None)  # The public one loads the whole compiler at once.
+
+# Deferred logits need all of these. Their fallback is to store the logits.
+_wrapper: Any = getattr(Tensor, "_make_wrapper_subclass", None)
+_forward_mode_enabled: Any = getattr(torch._C, "_is_fwd_grad_enabled", None)
+_backward_pass: Any = getattr(torch._C, "_current_graph_task_id", None)
+_saving_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+without_subclasses: Any = getattr(torch._C, "DisableTorchFunctionSubclass", None)
+without_dispatch_modes: Any = getattr(torch._C, "_DisableTorchDispatch", contextlib.nullcontext)
 
 
 def current_stream(gpu: int) -> int:
@@ -32,6 +41,44 @@ def transformed(tensors: Sequence[Tensor]) -> bool:
 
 def may_have_dispatch_mode() -> bool:
     return bool(_mode_count()) if _mode_count else True
+
+
+def can_defer() -> bool:
+    return all((_wrapper, _forward_mode_enabled, _backward_pass, _saving_hooks, without_subclasses))
+
+
+def without_values(cls: type, shape: Sequence[int], strides: Sequence[int], **kind: Any) -> Any:
+    """A tensor of this class that has no memory."""
+    return _wrapper(cls, shape, strides=strides, **kind)
+
+
+def in_autograd_function() -> bool:
+    """Whether the ``forward`` of a custom autograd function is running. Inference mode looks the same."""
+    return not _forward_mode_enabled()
+
+
+def in_backward() -> bool:
+    """That is where activation checkpointing runs a forward pass again."""
+    return bool(_backward_pass) and _backward_pass() != -1
+
+
+def has_saving_hooks() -> bool:
+    """Whether something, such as a non-reentrant checkpoint, sees the tensors that autograd saves."""
+    return _saving_hooks(False) is not None
+
+
+def version(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def hooks_of(module: torch.nn.Module) -> Iterable[Any]:
+    """If PyTorch does not say what they are, there is one, None."""
+    return [hook for hooks in _HOOKS for hook in getattr(module, hooks, {0: None}).values()]
 
 
 def is_intercepted(module: torch.nn.Module) -> bool:

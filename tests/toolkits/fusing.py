@@ -4,6 +4,7 @@ import random
 from typing import NamedTuple
 
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -17,7 +18,7 @@ class Outcome(NamedTuple):
 
 
 class LatticeWatch(TorchDispatchMode):
-    """Sees any [B, T, U + 1, H] tensor, from which alone the logits can be made. One of two frames probes a layer."""
+    """Sees any [B, T, U + 1, H] tensor, from which alone the logits can be made."""
 
     seen = False
 
@@ -25,8 +26,17 @@ class LatticeWatch(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.dim() == 4 and tensor.shape[3] == JOINT_WIDTH:
-                self.seen |= min(tensor.shape[1:3]) > 1 and tensor.shape[:2] != (1, 2)
+                self.seen |= min(tensor.shape[1:3]) > 1
         return result
+
+
+def checkpointed(model, place, reentrant):
+    """The model, with PyTorch's checkpoint round one of its parts."""
+    parent, _, name = place.rpartition(".")
+    parent = getattr(model, "get_base_model", lambda: model)().get_submodule(parent)
+    kind = CheckpointImpl.REENTRANT if reentrant else CheckpointImpl.NO_REENTRANT
+    setattr(parent, name, checkpoint_wrapper(parent.get_submodule(name), kind))
+    return model
 
 
 def outcome(model, step):

@@ -1,16 +1,29 @@
-"""Tiny Parakeet models and their batches."""
+"""Tiny Parakeet and Nemotron models and their batches."""
 
 import peft
+import tokenizers
 import torch
 import transformers
 from fusing import JOINT_WIDTH
 
 BLANK, PAD = 10, 2
+PIECES = ["<unk>", "zero", "<pad>", "one", "two", "three", "four", "five", "six", "seven", "<blank>"]
+
+# Each kind's model, its configuration and its encoder's.
+KINDS = {
+    "RNNT": ("ParakeetForRNNT", "ParakeetRNNTConfig", "ParakeetEncoderConfig"),
+    "TDT": ("ParakeetForTDT", "ParakeetTDTConfig", "ParakeetEncoderConfig"),
+    "Streaming": ("NemotronAsrStreamingForRNNT", "NemotronAsrStreamingConfig", "NemotronAsrStreamingEncoderConfig"),
+    "Prompted": ("Nemotron3_5AsrForRNNT", "Nemotron3_5AsrConfig", "NemotronAsrStreamingEncoderConfig"),
+}
 
 
 def parakeet(kind, **options):
     torch.manual_seed(0)
-    encoder = transformers.ParakeetEncoderConfig(
+    model_class, config_class, encoder_config_class = (getattr(transformers, name) for name in KINDS[kind])
+    if kind == "Prompted":
+        options = {"num_prompts": 3, "prompt_intermediate_size": 8, "default_prompt_id": 1, **options}
+    encoder = encoder_config_class(
         hidden_size=16,
         num_hidden_layers=1,
         num_attention_heads=2,
@@ -20,7 +33,7 @@ def parakeet(kind, **options):
         layerdrop=0.0,
         initializer_range=0.3,
     )
-    config = getattr(transformers, f"Parakeet{kind}Config")(
+    config = config_class(
         encoder_config=encoder,
         vocab_size=BLANK + 1,
         blank_token_id=BLANK,
@@ -29,10 +42,20 @@ def parakeet(kind, **options):
         num_decoder_layers=1,
         **options,
     )
-    model = getattr(transformers, f"ParakeetFor{kind}")(config)
+    model = model_class(config)
     model.generation_config.decoder_start_token_id = BLANK
     model.generation_config.suppress_tokens = list(range(BLANK + 1, model.joint.head.out_features)) or None
     return model
+
+
+def save_with_processor(model, folder):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({piece: n for n, piece in enumerate(PIECES)}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    special = {"unk_token": "<unk>", "pad_token": "<pad>", "extra_special_tokens": ["<blank>"]}
+    tokenizer = transformers.ParakeetTokenizer(tokenizer_object=words, **special)
+    processor = transformers.ParakeetProcessor(transformers.ParakeetFeatureExtractor(feature_size=16), tokenizer)
+    processor.save_pretrained(folder)
+    model.save_pretrained(folder)
 
 
 def with_lora(model, **options):

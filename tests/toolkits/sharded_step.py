@@ -1,14 +1,17 @@
-"""Two steps of a model that FSDP2 shards. ``torchrun`` runs this; it saves the whole gradients."""
+"""Steps of a model that FSDP or DeepSpeed shards, and of ``Trainer``. ``torchrun`` runs this."""
 
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 from fusing import LatticeWatch
 from parakeets import BLANK, batch, parakeet, with_lora
+from test_trainer import steady, trained, trainer_for
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 from cupy_rnnt.toolkits import fuse
@@ -17,6 +20,7 @@ from cupy_rnnt.torch import JointRNNTLoss
 # The modules that are sharded on their own, besides the whole model.
 UNITS = {"root": [], "head": ["joint.head"], "joint": ["joint"], "both": ["joint.head", "joint"]}
 CASES = [(name, lora, first) for name in [*UNITS, "ddp"] for lora in (False, True) for first in (False, True)]
+ZERO_CASES = [(2, False), (3, False), (3, True), ("Init", True)]  # zero.Init replaces linear for good, so it is last.
 
 
 def model_of(lora):
@@ -56,7 +60,43 @@ def distribute(model, name, mesh):
     return fully_shard(model, mesh=mesh)
 
 
+def under_first_fsdp(model, rows):
+    """With a unit for each part of the head, as peft asks."""
+    head = list(model.joint.head.modules())
+    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    policy = CustomPolicy(lambda module: type(module) is torch.nn.Linear and any(module is part for part in head))
+    model = FullyShardedDataParallel(
+        model, auto_wrap_policy=policy, use_orig_params=True, device_id=torch.device("cpu")
+    )
+    model(**{name: tensor[rows] for name, tensor in batch("TDT").items()}).loss.backward()
+    with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
+        return {name: p.grad.clone() for name, p in model.named_parameters() if name in trainable}
+
+
+def under_deepspeed(stage, lora, rows):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled, and only makes gloo faster.
+    zero = {"stage": 3 if stage == "Init" else stage, "stage3_param_persistence_threshold": 0}
+    zero |= dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"], 10_000)
+    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": zero, "zero_allow_untested_optimizer": True}
+    if stage == "Init":
+        with deepspeed.zero.Init(config_dict_or_path=config):
+            pass
+        assert torch.nn.functional.linear.__module__.startswith("deepspeed")
+    model = fuse(model_of(lora))
+    optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], 0.0)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config={**config, "gradient_clipping": 0.0})
+    for _ in range(2):
+        engine.backward(engine(**{name: tensor[rows] for name, tensor in batch("TDT").items()}).loss)
+        trainable = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
+        found = {name: deepspeed.utils.safe_get_full_grad(p).clone() for name, p in trainable}
+        engine.step()
+    return found
+
+
 if __name__ == "__main__":
+    warnings.filterwarnings("error", ".*cannot be fused")
     distributed.init_process_group("gloo")
     mesh, rows = init_device_mesh("cpu", (2,)), slice(distributed.get_rank(), None, 2)
     results = {}
@@ -69,6 +109,13 @@ if __name__ == "__main__":
     model = Own()
     fully_shard(model.output, mesh=mesh)
     results["own"] = gradients(fully_shard(model, mesh=mesh), "RNNT", rows)
+    results["trainer"] = trained(trainer_for(fuse(steady("RNNT")), "RNNT", sys.argv[1], size=1, accumulated=2))
+    with LatticeWatch() as watch:
+        for lora in (False, True):
+            results["FSDP", lora] = under_first_fsdp(fuse(model_of(lora)), rows)
+        for stage, lora in ZERO_CASES:
+            results["ZeRO", stage, lora] = under_deepspeed(stage, lora, rows)
+    assert not watch.seen
     torch.save(results, Path(sys.argv[1]) / f"{distributed.get_rank()}.pt")
     distributed.barrier()
     distributed.destroy_process_group()

@@ -8,26 +8,16 @@ import numpy as np
 import peft
 import pytest
 import soundfile
-import tokenizers
-import transformers
 from fusing import LatticeWatch
-from parakeets import parakeet
+from parakeets import parakeet, save_with_processor
 
 from support import ROOT
-
-PIECES = ["<unk>", "zero", "<pad>", "one", "two", "three", "four", "five", "six", "seven", "<blank>"]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parakeet")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({piece: n for n, piece in enumerate(PIECES)}, "<unk>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    special = {"unk_token": "<unk>", "pad_token": "<pad>", "extra_special_tokens": ["<blank>"]}
-    tokenizer = transformers.ParakeetTokenizer(tokenizer_object=words, **special)
-    processor = transformers.ParakeetProcessor(transformers.ParakeetFeatureExtractor(feature_size=16), tokenizer)
-    processor.save_pretrained(folder / "model")
-    parakeet("TDT").save_pretrained(folder / "model")
+    save_with_processor(parakeet("TDT"), folder / "model")
 
     (folder / "digits").mkdir()
     lines = []

@@ -1,5 +1,6 @@
 """``fuse`` on ESPnet's two transducers. Their warp-transducer must be compiled, so torchaudio's loss stands in."""
 
+import contextlib
 import copy
 import importlib
 import re
@@ -19,7 +20,7 @@ from espnet2.asr_transducer.decoder.rnn_decoder import RNNDecoder
 from espnet2.asr_transducer.encoder.encoder import Encoder
 from espnet2.asr_transducer.espnet_transducer_model import ESPnetASRTransducerModel
 from espnet2.asr_transducer.joint_network import JointNetwork
-from fusing import JOINT_WIDTH, LatticeWatch, assert_same_step, assert_same_tensors, outcome
+from fusing import JOINT_WIDTH, LatticeWatch, assert_same_step, assert_same_tensors, checkpointed, outcome
 
 from cupy_rnnt import MultiBlank, compat
 from cupy_rnnt.toolkits import fuse
@@ -104,6 +105,15 @@ def test_the_step_is_the_same(build, activation):
 @both_models
 def test_install_alone_runs_the_unmodified_model(build):
     assert_same_step(build(), with_reference(build()), step, stored=True)
+
+
+@both_models
+@pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
+@pytest.mark.parametrize("place", ["joint_network", "joint_network.lin_out"])
+def test_a_checkpoint(build, place, reentrant):
+    fused, plain = (checkpointed(build(), place, reentrant) for _ in range(2))
+    with pytest.warns(UserWarning, match="reentrant checkpoint") if reentrant else contextlib.nullcontext():
+        assert_same_step(fuse(fused), with_reference(plain), step, stored=reentrant)
 
 
 def test_auxiliary_losses_with_no_warp_transducer():

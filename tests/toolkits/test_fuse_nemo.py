@@ -1,25 +1,39 @@
 """``fuse`` on NeMo's models. Its TDT and multi-blank kernels need a GPU, so its PyTorch forms of them stand in."""
 
+import contextlib
 import copy
 import json
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as lightning
 import numpy as np
 import pytest
+import sentencepiece
 import soundfile
 import torch
-from fusing import LatticeWatch, assert_same_step, assert_same_tensors, outcome
+from fusing import LatticeWatch, assert_same_step, assert_same_tensors, checkpointed, outcome
+from nemo.collections.asr import models
+from nemo.collections.asr.data.audio_to_eou_label_lhotse import AudioToTextEOUBatch
 from nemo.collections.asr.losses import rnnt as nemo_losses
 from nemo.collections.asr.losses.rnnt_pytorch import MultiblankRNNTLossPytorch, RNNTLossPytorch, TDTLossPytorch
-from nemo.collections.asr.models import EncDecHybridRNNTCTCModel, EncDecRNNTModel
+from nemo.collections.asr.models import (
+    EncDecHybridRNNTCTCModel,
+    EncDecRNNTModel,
+    asr_eou_models,
+    multitalker_asr_models,
+    rnnt_bpe_models_prompt,
+)
+from nemo.collections.common.callbacks import EMA
 from nemo.collections.common.parts.adapter_modules import LinearAdapterConfig
 from omegaconf import OmegaConf
+from torch.nn.utils import parametrizations
 
 from cupy_rnnt import compat
 from cupy_rnnt.compat import nemo as drop_in
 from cupy_rnnt.toolkits import fuse
+from cupy_rnnt.torch import _affine
 
 BLANK, DURATIONS = 6, [0, 1, 2]
 BATCH = (
@@ -62,10 +76,15 @@ def trainer(**options):
     return lightning.Trainer(accelerator="cpu", enable_model_summary=False, **quiet, **options)
 
 
-def step(model):
+def fresh_batch():
+    """NeMo dithers the samples in place."""
+    return BATCH[0].clone(), *BATCH[1:]
+
+
+def step(model, batch=None):
     model.set_trainer(trainer())
     model.log_dict = lambda logs: None
-    return model.training_step(BATCH, 0)["loss"]
+    return model.training_step(batch or fresh_batch(), 0)["loss"]
 
 
 @both_routes
@@ -124,6 +143,7 @@ class TokensOnly(RNNTLossPytorch):
 def test_tdt(options, reference, cls, fuse_loss_wer):
     raw = {"joint": {"log_softmax": False}}
     fused, plain = (build(tdt(**options), raw, cls=cls, fuse_loss_wer=fuse_loss_wer) for _ in range(2))
+    plain.joint.set_fused_batch_size(3)  # omega is drawn once for each call of the loss.
     assert_same_step(fuse(fused), with_loss(plain, reference), step)
 
 
@@ -203,7 +223,7 @@ def test_copying_fusing_twice_and_changing_the_vocabulary(fuse_loss_wer):
 
 def test_a_hand_written_loop():
     def logits_of(model):
-        encoded, frames = model(input_signal=BATCH[0], input_signal_length=BATCH[1])
+        encoded, frames = model(input_signal=BATCH[0].clone(), input_signal_length=BATCH[1])
         predicted, _, _ = model.decoder(targets=BATCH[2], target_length=BATCH[3])
         return model.joint(encoder_outputs=encoded, decoder_outputs=predicted), frames
 
@@ -213,9 +233,180 @@ def test_a_hand_written_loop():
 
     model, plain = fuse(build()), build()
     assert_same_step(model, plain, by_hand)
-    with pytest.raises(AttributeError, match=r"does not make its logits.*argmax"):
-        logits_of(model)[0].argmax(-1)
     assert torch.equal(logits_of(fuse(build()).eval())[0], logits_of(build().eval())[0])
+
+    def with_entropy(model):
+        logits, frames = logits_of(model)
+        loss = model.loss(log_probs=logits, targets=BATCH[2], input_lengths=frames, target_lengths=BATCH[3])
+        return loss - (logits.exp() * logits).mean()
+
+    assert_same_step(model, plain, with_entropy, stored=True)  # The loss itself is fused, so there is no warning.
+
+
+@both_routes
+@pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
+@pytest.mark.parametrize("place", ["joint", "joint.joint_net", "joint.joint_net.1"])
+def test_a_checkpoint(place, reentrant, fuse_loss_wer):
+    change = {"joint": {"jointnet": {"activation": "tanh"}}}  # Its ReLU works in place, which no checkpoint allows.
+    fused, plain = (checkpointed(build(change, fuse_loss_wer=fuse_loss_wer), place, reentrant) for _ in range(2))
+    stored = place == "joint.joint_net" or (reentrant and (place, fuse_loss_wer) != ("joint", True))
+    with pytest.warns(UserWarning, match="cannot be fused") if stored else contextlib.nullcontext():
+        assert_same_step(fuse(fused), plain, step, stored=stored)
+
+
+def test_a_reentrant_checkpoint_round_the_joint_drops_the_same_units_again():
+    change = {"joint": {"jointnet": {"dropout": 0.5}}}
+    stored = fuse(build(change))
+    stored.joint.register_forward_hook(lambda *given: given[-1].log_softmax(-1))
+    with pytest.warns(UserWarning, match="cannot be fused"):
+        actual, expected = outcome(fuse(checkpointed(build(change), "joint", True)), step), outcome(stored, step)
+    torch.testing.assert_close(actual.loss, expected.loss)
+    assert_same_tensors(
+        {name.replace("_checkpoint_wrapped_module.", ""): g for name, g in actual.gradients.items()}, expected.gradients
+    )
+
+
+def with_head(change, **options):
+    model = build({"joint": {"fused_batch_size": 1}, "rnnt_reduction": "mean_volume"}, fuse_loss_wer=True, **options)
+    model.joint.joint_net[1] = change(model.joint.joint_net[1])
+    return model
+
+
+def warming_up(head):
+    head.register_buffer("calls", torch.zeros(()))
+    head.register_forward_hook(lambda head, _, logits: logits * head.calls.add_(1).clone())
+    return head
+
+
+@pytest.mark.parametrize(
+    ("change", "calls"),
+    [(lambda head: head, 1), (parametrizations.weight_norm, 1), (warming_up, 3)],
+    ids=["plain", "weight_norm", "a weight that changes with each call"],
+)
+def test_a_batch_is_one_fused_call(change, calls):
+    fused, plain = fuse(with_head(change)), with_head(change)
+    with mock.patch.object(_affine, "joint_rnnt_loss", wraps=_affine.joint_rnnt_loss) as loss:
+        assert_same_step(fused, plain, step)
+    assert loss.call_count == calls
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict())
+
+
+def test_stored_logits_keep_nemos_sub_batches():
+    def normalised(head):
+        head.register_forward_pre_hook(lambda _, given: given[0] / given[0].max())
+        return head
+
+    with pytest.warns(UserWarning, match="cannot be fused.*max"):
+        assert_same_step(fuse(with_head(normalised)), with_head(normalised), step, stored=True)
+
+
+def test_a_replica():
+    """As DataParallel makes them, with no GPU to copy the parameters to."""
+
+    def replica_of(module):
+        replica = module._replicate_for_data_parallel()
+        replica._modules = {name: replica_of(child) if child else child for name, child in module._modules.items()}
+        vars(replica).update({name: None if p is None else p.view_as(p) for name, p in module._parameters.items()})
+        return replica
+
+    def by_replica(model):
+        generator = torch.Generator().manual_seed(0)
+        encoded, predicted = torch.randn(3, 16, 6, generator=generator), torch.randn(3, 8, 5, generator=generator)
+        logits = replica_of(model.joint)(encoder_outputs=encoded, decoder_outputs=predicted)
+        return model.loss(
+            log_probs=logits, targets=BATCH[2], input_lengths=torch.tensor([6, 4, 5]), target_lengths=BATCH[3]
+        )
+
+    assert_same_step(fuse(build()), build(), by_replica)
+
+
+def test_bf16_true(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # oneDNN has no bfloat16 LSTM for AVX2.
+
+    def halved(model):
+        for part in (model.decoder, model.joint):
+            part.bfloat16()
+        model.encoder.register_forward_hook(lambda *given: (given[-1][0].bfloat16(), given[-1][1]))
+        return model
+
+    assert_same_step(fuse(halved(build())), halved(build()), step, tolerance=0.1)
+
+
+def write_tokenizer(folder, size):
+    texts, options = ["ab c de", "a a b ced", "dab bed cab"] * 9, {"bos_id": -1, "eos_id": -1, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_prefix=folder / "tokenizer",
+        vocab_size=size,
+        model_type="bpe",
+        user_defined_symbols=["<EOU>", "<EOB>"],
+        **options,
+    )
+    (folder / "vocab.txt").write_text("")
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    return [write_tokenizer(tmp_path_factory.mktemp("tokenizer"), size) for size in (10, 14)]
+
+
+def build_bpe(cls, tokenizer, *changes, **options):
+    config = {
+        "tokenizer": {"dir": tokenizer, "type": "bpe"},
+        "aux_ctc": {"decoder": {"num_classes": -1}},
+        "model_defaults": {"initialize_prompt_feature": True, "num_prompts": 3, "prompt_dictionary": {"en": 0}},
+        "preprocessor": {"window_stride": 0.01},
+        "encoder": {"subsampling_factor": 4},
+        "spk_kernel_type": "ff",
+        "spk_kernel_layers": [0],
+    }
+    return build(config, *changes, cls=lambda config: cls(config, None), **options)
+
+
+def eou_batch():
+    samples, lengths, labels, counts = fresh_batch()
+    return AudioToTextEOUBatch(
+        audio_signal=samples, audio_lengths=lengths, text_tokens=labels, text_token_lengths=counts
+    )
+
+
+# EncDecRNNTModel and its hybrid stand in the tests above.
+BPE_MODELS = {
+    models.EncDecRNNTBPEModel: fresh_batch,
+    models.EncDecHybridRNNTCTCBPEModel: fresh_batch,
+    rnnt_bpe_models_prompt.EncDecRNNTBPEModelWithPrompt: lambda: (*fresh_batch(), torch.tensor([0, 2, 1])),
+    models.EncDecHybridRNNTCTCBPEModelWithPrompt: lambda: (*fresh_batch(), torch.tensor([0, 2, 1])),
+    multitalker_asr_models.EncDecMultiTalkerRNNTBPEModel: lambda: (*fresh_batch(), *torch.rand(2, 3, 8)),
+    asr_eou_models.EncDecRNNTBPEEOUModel: eou_batch,
+    asr_eou_models.EncDecHybridRNNTCTCBPEEOUModel: eou_batch,
+}
+
+
+@both_routes
+@pytest.mark.parametrize("cls", BPE_MODELS, ids=lambda cls: cls.__name__)
+def test_every_other_model(cls, fuse_loss_wer, tokenizers):
+    fused, plain = (build_bpe(cls, tokenizers[0], fuse_loss_wer=fuse_loss_wer) for _ in range(2))
+    assert_same_step(fuse(fused), plain, lambda model: step(model, BPE_MODELS[cls]()))
+
+
+@pytest.mark.parametrize(
+    ("fuse_first", "fuse_loss_wer"), [(True, True), (False, False)], ids=["fuse first", "fuse last"]
+)
+@pytest.mark.parametrize("cls", [EncDecRNNTModel, models.EncDecRNNTBPEModel, models.EncDecHybridRNNTCTCBPEModel])
+def test_a_new_vocabulary_keeps_the_configured_loss(cls, fuse_first, fuse_loss_wer, tokenizers):
+    changes, options = (tdt(sigma=0.05), {"rnnt_reduction": "mean_volume"}), {"fuse_loss_wer": fuse_loss_wer}
+    if cls is EncDecRNNTModel:
+        vocabulary = [list(" abcdefghijklm")]
+        model, new = build(*changes, **options), build(*changes, {"labels": vocabulary[0]}, **options)
+    else:
+        vocabulary = tokenizers[1], "bpe"
+        model, new = (build_bpe(cls, tokenizer, *changes, **options) for tokenizer in tokenizers)
+    with pytest.warns(UserWarning, match="dropped the configured loss.*'tdt', with blank 14, reduction 'mean_volume'"):
+        (fuse(model) if fuse_first else model).change_vocabulary(*vocabulary)
+        fuse(model)
+    new.load_state_dict(model.state_dict())
+    assert_same_step(model, with_loss(new, TDTLossPytorch(14, DURATIONS, None, sigma=0.05)), step)
 
 
 @pytest.fixture(scope="module")
@@ -243,7 +434,10 @@ def test_fit_validate_and_transcribe(manifest, topology, cls, fuse_loss_wer):
     changes = {"train_ds": data, "validation_ds": data}, tdt(sigma=0.05) if topology == "tdt" else {}
 
     def run(model):
-        before, fitter = copy.deepcopy(model.state_dict()), trainer(max_epochs=3, log_every_n_steps=1)
+        before, fitter = (
+            copy.deepcopy(model.state_dict()),
+            trainer(max_epochs=3, log_every_n_steps=1, callbacks=[EMA(0.5)]),
+        )
         model.set_trainer(fitter)
         with LatticeWatch() as watch:
             fitter.fit(model)

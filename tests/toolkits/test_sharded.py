@@ -1,4 +1,4 @@
-"""Two gloo ranks, under FSDP2 or DistributedDataParallel, give the gradient of one unfused process."""
+"""Two gloo ranks, under FSDP, DeepSpeed or DistributedDataParallel, give the gradient of one unfused process."""
 
 import os
 import socket
@@ -9,7 +9,8 @@ import pytest
 import sharded_step
 import torch
 from fusing import assert_same_tensors
-from sharded_step import CASES, Own, gradients, model_of
+from sharded_step import CASES, ZERO_CASES, Own, gradients, model_of
+from test_trainer import assert_same_training, steady, trained, trainer_for
 
 from support import python_path
 
@@ -38,6 +39,19 @@ def test_a_fused_model(ranks, units, lora, fuse_first):
     expected = gradients(model_of(lora), "TDT")
     for results in ranks:
         assert_same_tensors(results[units, lora, fuse_first], expected)
+
+
+@pytest.mark.parametrize("case", [("FSDP", False), ("FSDP", True), *(("ZeRO", *case) for case in ZERO_CASES)], ids=str)
+def test_the_first_fsdp_and_deepspeed(ranks, case):
+    *_, lora = case
+    for results in ranks:
+        assert_same_tensors(results[case], gradients(model_of(lora), "TDT"))
+
+
+def test_trainer_accumulates_over_ranks_too(ranks, tmp_path):
+    expected = trained(trainer_for(steady("RNNT"), "RNNT", tmp_path))
+    for results in ranks:
+        assert_same_training(results["trainer"], expected)
 
 
 def test_the_module_on_a_sharded_layer(ranks):

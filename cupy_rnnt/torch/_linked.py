@@ -1,0 +1,202 @@
+"""A tensor that has a form in place of values, and is a true node of autograd's graph all the same.
+
+The fused loss reads the form and never passes that node. The node serves whatever takes the tensor unseen: custom
+autograd functions, reentrant checkpoints and C++ code. Call these functions with tensor subclasses turned off.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from cupy_rnnt.torch import _callers, _private
+from cupy_rnnt.torch._forms import Form, Layout, Move
+from cupy_rnnt.torch._hidden import Hidden
+from cupy_rnnt.torch._unfused import Unfusable, warn_once
+
+
+@dataclass(eq=False)
+class Shared:
+    """What a tensor shares with its views."""
+
+    form: Form
+    normalised: bool = False  # A log-softmax follows the form. The loss is the same without it.
+    narrowed: bool = False  # It is a copy in a type that rounds.
+    values: Tensor | None = None
+    exposed: bool = False  # Others can change the values, or their gradient, so the form no longer holds.
+    form_changes: int = 0
+
+    @property
+    def changes(self) -> int:
+        """How often it has been changed in place."""
+        return self.form_changes + (0 if self.values is None else _private.version(self.values))
+
+
+class Linked(Tensor):
+    shared: Shared
+    view_layout: Layout
+    moves: tuple[Move, ...]  # From the shared array to this view of it.
+    parent: Linked | None
+    node: Any  # Its ``grad_fn``, unless a custom autograd function has returned it since.
+    node_changes: int  # The changes in place that the node knows of.
+    adopt: Callable[[Any], None] | None  # Gets the node of the function that is about to return it, if that is known.
+
+
+Kind = TypeVar("Kind", bound=Linked)
+
+
+def new(kind: type[Kind], shared: Shared, layout: Layout, strides: Sequence[int], dtype: torch.dtype) -> Kind:
+    """It is yet to be linked."""
+    tensor: Kind = _private.without_values(kind, layout.shape, strides, dtype=dtype, device=shared.form.rows.device)
+    tensor.shared, tensor.view_layout, tensor.moves, tensor.parent, tensor.adopt = shared, layout, (), None, None
+    return tensor
+
+
+def hidden_of(tensor: Linked) -> Hidden:
+    return tensor.shared.form.hidden
+
+
+def own_form(tensor: Linked) -> Form:
+    return tensor.shared.form.part(tensor.view_layout)
+
+
+def is_taken_over(tensor: Linked) -> bool:
+    """Whether an unknown autograd function has returned it, so that its gradient belongs to that function."""
+    if tensor.grad_fn is not tensor.node and tensor.adopt:
+        tensor.adopt(tensor.grad_fn)
+        tensor.node, tensor.adopt = tensor.grad_fn, None
+    return tensor.grad_fn is not tensor.node
+
+
+def is_affine(tensor: Linked) -> bool:
+    return not is_taken_over(tensor) and not tensor.shared.exposed
+
+
+def own_graph() -> contextlib.AbstractContextManager[Any]:
+    """Keeps a checkpoint from counting what is saved here, since its second run need not save the same."""
+    if _private.has_saving_hooks():
+        return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _for_later() -> Iterator[None]:
+    """Values are kept, so they must not depend on the modes of whoever asks first."""
+    leave_inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+    with leave_inference, torch.enable_grad(), own_graph():
+        yield
+
+
+def note_obstacle(tensor: Linked, operation: str) -> Unfusable:
+    """The first one of its step. A copy is returned, since a traceback on the original would keep the values alive."""
+    hidden = hidden_of(tensor)
+    if not hidden.obstacle:
+        in_function = hidden.in_autograd_function()
+        hidden.obstacle = _callers.obstacle(operation, hidden.in_layer, in_function, is_taken_over(tensor))
+    return copy.copy(hidden.obstacle)
+
+
+def values_of(tensor: Linked, operation: str | None, unseen: bool = False) -> Tensor:
+    """Make them, once. ``unseen`` says that their gradient will come to the tensor's own node."""
+    shared, hidden = tensor.shared, hidden_of(tensor)
+    obstacle = note_obstacle(tensor, operation or "a read")
+    if hidden.owner is None:
+        raise obstacle
+    # The loss may never hear of this. In evaluation, or after a fused loss, reading the logits is no mistake.
+    in_training = (hidden.trains and hidden.owner.training) or is_taken_over(tensor)
+    if operation and in_training and not (hidden.in_layer or hidden.is_fused or _private.in_backward()):
+        warn_once(hidden.owner, obstacle)
+    if unseen and tensor.requires_grad and tensor.node_changes != shared.changes:
+        raise RuntimeError(
+            "The output layer changes a tensor in place through one view, and gives another view of it to a custom "
+            "autograd function, whose gradient cupy_rnnt cannot follow. Change it out of place."
+        )
+    with _for_later():
+        if shared.values is None:
+            shared.values = _evaluate(shared.form, shared.normalised, hidden.encoder_out, hidden.predictor_out)
+        values = _moved(tensor.moves, shared.values)
+        if is_taken_over(tensor):
+            values = _Fill.apply(tensor, values.detach())
+            tensor.shared, tensor.moves, tensor.parent = Shared(shared.form, values=values, exposed=True), (), None
+            tensor.node, tensor.node_changes = tensor.grad_fn, tensor.shared.changes
+        return values
+
+
+def expose(tensor: Linked) -> None:
+    tensor.shared.exposed = True
+    if not hidden_of(tensor).in_autograd_function():
+        with _for_later():
+            link_with_parents(tensor)
+
+
+def _evaluate(form: Form, normalised: bool, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
+    with torch.autocast(form.rows.device.type, enabled=False):
+        values = form.values(form.hidden.values(encoder_out, predictor_out))
+        return values.log_softmax(-1) if normalised else values
+
+
+def _moved(moves: tuple[Move, ...], values: Tensor) -> Tensor:
+    return functools.reduce(lambda array, move: move(array), moves, values)
+
+
+def link(tensor: Linked) -> None:
+    """Give it a node that is right for what it holds now."""
+    shared, hidden = tensor.shared, hidden_of(tensor)
+    form, normalised, moves = shared.form, shared.normalised, tensor.moves
+
+    def from_form(rows: Tensor, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
+        return _moved(moves, _evaluate(form._replace(rows=rows), normalised, encoder_out, predictor_out))
+
+    make: Callable[..., Tensor]
+    if shared.exposed and shared.values is not None:
+        make, inputs = functools.partial(_moved, moves), [shared.values]
+    else:
+        make, inputs = from_form, [form.rows, hidden.encoder_out, hidden.predictor_out]
+    if torch.is_grad_enabled() and any(given.requires_grad for given in inputs):
+        _Link.apply(tensor, make, *inputs)
+    tensor.node, tensor.node_changes = tensor.grad_fn, shared.changes
+
+
+def link_with_parents(tensor: Linked | None) -> None:
+    while tensor is not None:
+        link(tensor)
+        tensor = tensor.parent
+
+
+class _Link(torch.autograd.Function):
+    """Gives a tensor the gradient of ``make(*inputs)``, which is worked out only if backward comes here."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        ctx.make, ctx.inputs = make, [given.detach() for given in inputs]
+        ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return (None,) * len(ctx.needs_input_grad)
+        inputs = [given.detach().requires_grad_() for given in ctx.inputs]
+        with torch.enable_grad():
+            grads = torch.autograd.grad(ctx.make(*inputs), inputs, upstream, allow_unused=True)
+        return None, None, *grads
+
+
+class _Fill(torch.autograd.Function):
+    """A tensor's values, with that tensor's place in the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream, None
