@@ -41,6 +41,7 @@ HEADLINE_ROWS, REHEARSED_ROWS = "Flash", "V=500"  # Of the suite joint. The form
 GRACE_SECONDS = 10
 TESTS = (
     "tests/backends/test_gpu.py",
+    "tests/backends/test_groups.py",
     "tests/backends/test_kernels.py",
     "tests/backends/test_self_check.py",
     "tests/losses",
@@ -52,7 +53,8 @@ SANITIZED = (
     "tests/backends/test_kernels.py",
     "tests/losses/test_joint_dropout.py::test_every_type_and_width_uses_that_mask",
     "tests/losses/test_screen.py::test_any_topology_options_mask_and_dropout",
-    "tests/losses/test_timestamps.py::test_ctc_matches_enumeration",
+    "tests/losses/test_ctc_paths.py::test_ties_repeats_forbidden_classes_and_tight_fits",
+    "tests/losses/test_ctc_paths.py::test_paths_match_torchaudios_forced_align",
     "tests/backends/test_self_check.py::test_every_kernel_agrees_with_numpy",
 )
 SANITIZED_CHOICE = (

@@ -29,6 +29,7 @@ def test_a_rehearsal_of_the_gpu_check_goes_on_past_a_failure(tmp_path):
     assert (report["commit"], report["rehearsal"], report["versions"]["numpy"]) == ("abc1234", True, np.__version__)
     parts = report["parts"]
     assert [parts[name]["outcome"] for name in ("memcheck", "tests", "benchmark")] == ["failed", "passed", "passed"]
+    assert "not found" not in (tmp_path / "memcheck.log").read_text(), "a test that it names has been renamed"
     assert set(parts["tests"]["tests"]) == {"passed"}
     assert (
         {"sweep", "unjoin"}
