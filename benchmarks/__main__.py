@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import chart, kernels, long_speech, suites, tables
+from benchmarks import chart, long_speech, suites, tables
 from benchmarks.cases import Case, Result
 from benchmarks.lengths import speech_lengths
 from benchmarks.recorded import ARRAYS, recorded_case
@@ -150,7 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if "kernels" in options.suite:
         try:
-            text = kernels.table(options.only)
+            text = machine_code.table(options.only)
         except ImportError as error:
             raise SystemExit(f'The suite kernels needs pip install ".[cuda13]" nvidia-cuda-nvdisasm: {error}') from None
         (options.output / "kernels.md").write_text(text)

@@ -12,11 +12,13 @@ DEVICE real block_maximum(real value) {
     return value;
 }
 
-// The largest squared norm of a class's weights and any positive bias, and at least 1. Every thread must call it.
-DEVICE real largest_squared_norm(const Layer& layer) {
+// The largest squared norm of a class's weights, with any positive bias if asked, and at least 1.
+// Every thread must call it.
+DEVICE real largest_squared_norm(const Layer& layer, bool with_bias) {
     real top = 1;
     for (int v = threadIdx.x; v < layer.classes; v += BLOCK) {
-        const real bias = widen(layer.bias[v]), norm = layer.squared_norms[v] + (bias < 0 ? 0 : bias * bias);
+        const real bias = with_bias ? widen(layer.bias[v]) : 0;
+        const real norm = layer.squared_norms[v] + (bias < 0 ? 0 : bias * bias);
         top = norm == norm ? larger(top, norm) : real(infinity());
     }
     return block_maximum(top);

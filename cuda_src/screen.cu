@@ -168,7 +168,7 @@ screen(Batch batch, Joiner joiner, Layer layer, unsigned char* marks, Rounding r
         else accumulate<false, false>(sums, slab, joiner, keys);
     }
 
-    const real largest = largest_squared_norm(layer), scale = ROUNDS_HIDDEN ? 1 : real(joiner.keep_scale);
+    const real largest = largest_squared_norm(layer, true), scale = ROUNDS_HIDDEN ? 1 : real(joiner.keep_scale);
 #pragma unroll
     for (int i = 0; i < SCREEN_FRAMES; ++i) {
         const Cell cell = {b, first_t + i, u, patch.utterance, row_of(first_t + i), true};

@@ -134,9 +134,10 @@ unjoin(Joiner joiner, const Stored* __restrict__ d_hidden, real* d_encoder, real
             else if (drops(joiner)) units.add<true, true>(joiner, terms, addends, lists[slot], counts[slot]);
             else units.add<true, false>(joiner, terms, addends, lists[slot], counts[slot]);
         }
+        if (!has_cells) continue;
+        const real scale = real(joiner.keep_scale) * (joiner.side_scales ? joiner.side_scales[row.b] : 1);
 #pragma unroll
         for (int j = 0; j < VECTOR; ++j)
-            if (has_cells && units.first + j < joiner.size)
-                total[offset + units.first + j] += units.sums[j] * real(joiner.keep_scale);
+            if (units.first + j < joiner.size) total[offset + units.first + j] += units.sums[j] * scale;
     }
 }

@@ -25,6 +25,7 @@ class Sliceable(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
     def __getitem__(self: Array, index: Any, /) -> Array: ...
+    def __mul__(self: Array, factor: Any, /) -> Array: ...
     def reshape(self: Array, shape: tuple[int, ...], /) -> Array: ...
     def swapaxes(self: Array, first: int, second: int, /) -> Array: ...
 
@@ -132,11 +133,11 @@ class Ledger(Protocol[Array, Lattice]):
         With ``best``, maxima stand for sums: a weight is the best path through its emission over the best of all.
         """
 
-    def take(self, marks: HostArray) -> Selection[Array]:
-        """List the rows that have their utterance's mark, for the caller to score."""
+    def take(self, wanted: HostArray) -> Selection[Array]:
+        """List the rows that have the mark that is ``wanted`` in their utterance, for the caller to score."""
 
     def save(self, first: int) -> None:
-        """Prepare the buffer for backward. ``first`` rows that matter come before these utterances' own."""
+        """Leave in the buffer whatever backward will need to list the rows that matter, from place ``first`` on."""
 
     def occupied(self) -> tuple[Array, Array]:
         """The (b, t, u) [N, 3] and the occupancy [N] of the rows that matter."""
@@ -145,15 +146,14 @@ class Ledger(Protocol[Array, Lattice]):
 class SavedLedger(Protocol[Array]):
     """The fused joiner's backward work on that buffer."""
 
-    @property
-    def mattering(self) -> Selection[Array]:
-        """The rows that matter."""
+    mattering: Selection[Array]  # The rows that matter.
+    # In float16, ``differentiate`` leaves the upstream's size out of the logits' gradient. These restore it.
+    weight: Array  # For the hidden layer's gradient.
+    side_scales: Array | None  # For ``unjoin``.
+    layer_scale: Array | None  # For the layer's gradients.
 
     def differentiate(self, chunk: Chunk[Array]) -> Array:
         """Turn the logits into their gradient, in place. Return each row's input to the bias, [n, summing_rows]."""
-
-    def rescale(self, totals: Mapping[str, Array]) -> None:
-        """Give the model's gradients any part of the upstream gradient that ``differentiate`` has held back."""
 
 
 class Backend(Protocol[Array, Lattice]):

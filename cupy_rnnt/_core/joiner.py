@@ -44,6 +44,7 @@ class Joiner(Generic[Array]):
     copy_dropout: float = 0.0
     seed: int = 0
     upstream: Array | None = None  # In backward. An utterance whose upstream is 0 must not spread its NaN.
+    side_scales: Array | None = None  # [B]: what a GPU's ``unjoin`` multiplies by, if float16 has held it back.
     first_utterance: int = 0  # If these are a group of a batch. The mask goes by the batch's numbers.
 
     @property

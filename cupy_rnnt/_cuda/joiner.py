@@ -32,6 +32,7 @@ def joiner_fields(
         predictor=stages.device.share(joiner.predictor),
         cells=stages.address(selection.cells) if selection else 0,
         places=stages.address(selection.places) if selection else 0,
+        side_scales=stages.address(joiner.side_scales),
         **stages.upstream_fields(joiner.upstream),
         seed=joiner.seed,
         keep_scale=joiner.keep_scale,

@@ -112,7 +112,7 @@ KERNELS = {
             "batch": INT,
             "tiles": INT,
             "fastemit_lambda": DOUBLE,
-            **_pointers("gains rests shares layer_rest"),
+            **_pointers("gains side_scales shares layer_scale weight_scale"),
         },
     ),
     "weigh_rows": _on_lattice(

@@ -49,8 +49,8 @@ class _Sections(Generic[Array]):
         known = {"batch": self.batch, "tiles": self.tiles, **{key: self.at[key] for key in ("marks", "choices")}}
         self.stages.launch(name, self.plan, self.stream, (blocks,), **known, **given)
 
-    def list_chosen(self, counts: HostArray) -> Selection[Array]:
-        """The rows that the section of choices names, given their number in each utterance."""
+    def list_rows(self, counts: HostArray) -> Selection[Array]:
+        """The rows that ``_ask_for`` has named, given their number in each utterance."""
         count = int(counts.sum())
         rows = self.device.empty((count,), "int64")
         cells = self.device.empty((count,), "int64") if self.problem.banded else rows
@@ -111,9 +111,9 @@ class CudaLedger(_Sections[Array]):
             self.stages.driver.flag().arrived()
         self.by_tile = Counts(*read.transpose(2, 0, 1))
 
-    def _choose(self, marks: HostArray, first: int = 0) -> HostArray:
+    def _ask_for(self, wanted: HostArray, first: int = 0) -> HostArray:
         """Tell each tile which mark to list, and where its rows start. Return their number in each utterance."""
-        marks, found = marks[:, None], self.by_tile
+        marks, found = wanted[:, None], self.by_tile
         counts = (marks == UNSCORED) * found.unscored + (marks == PICKED) * found.picked
         counts = (counts + (marks == MATTERS) * found.matters).astype(np.int64)
         choices = Choice(mark=marks * (counts > 0), start=first + counts.cumsum().reshape(counts.shape) - counts)
@@ -123,11 +123,11 @@ class CudaLedger(_Sections[Array]):
             )
         return counts.sum(axis=1)  # type: ignore[no-any-return]
 
-    def take(self, marks: HostArray) -> Selection[Array]:
-        return self.list_chosen(self._choose(marks))
+    def take(self, wanted: HostArray) -> Selection[Array]:
+        return self.list_rows(self._ask_for(wanted))
 
     def save(self, first: int) -> None:
-        self._choose(np.full(self.problem.batch, MATTERS), first)
+        self._ask_for(np.full(self.problem.batch, MATTERS), first)
 
     def occupied(self) -> tuple[Array, Array]:
         rows = self.take(np.full(self.problem.batch, MATTERS)).rows
@@ -143,9 +143,10 @@ class _Split(NamedTuple):
     """The upstream gradient in parts, which split_upstream.cu describes."""
 
     gains: Any
-    rests: Any
+    side_scales: Any
     shares: Any
-    layer_rest: Any
+    layer_scale: Any
+    weight_scale: Any
 
 
 class SavedCudaLedger(_Sections[Array]):
@@ -162,14 +163,23 @@ class SavedCudaLedger(_Sections[Array]):
     ) -> None:
         super().__init__(stages, problem, memory, sections_of(problem).spans)
         self.batch = pack_batch(batch_fields(problem, Skewed(0, 0, 0, 0), self.placed))
-        self.mattering, self.upstream = self.list_chosen(counts), upstream
+        self.mattering, self.upstream = self.list_rows(counts), upstream
         self.mattering.places = self.device.empty((problem.batch, problem.max_frames, problem.width), "int32")
         self.split = self._split(layer) if problem.dtype == "float16" and counts.any() else None
+        self.weight = layer.weight if self.split is None else layer.weight * self.split.weight_scale
+        self.side_scales: Array | None = None if self.split is None else self.split.side_scales
+        self.layer_scale: Array | None = None if self.split is None else self.split.layer_scale
 
     def _split(self, layer: Layer[Array]) -> _Split:
         problem, batch = self.problem, self.problem.batch
-        memory = self.device.empty((3 * batch + 1,), problem.real)
-        split = _Split(*[memory[start * batch : start * batch + batch] for start in range(len(_Split._fields))])
+        memory = self.device.empty((3 * batch + 2,), problem.real)
+        split = _Split(
+            gains=memory[:batch],
+            side_scales=memory[batch : 2 * batch],
+            shares=memory[2 * batch : 3 * batch],
+            layer_scale=memory[-2],
+            weight_scale=memory[-1],  # With no axis, it leaves the weight its type.
+        )
         self.stages.launch(
             "split_upstream",
             self.plan,
@@ -210,8 +220,3 @@ class SavedCudaLedger(_Sections[Array]):
             blocks = ceil_div(JOIN_LANES * count, BLOCK)
             self.launch("weigh_rows", blocks, **given, **hidden, shares=device.address(self.split.shares))
         return bias_inputs
-
-    def rescale(self, totals: Mapping[str, Any]) -> None:
-        if self.split is not None:
-            for name, total in totals.items():
-                total *= self.split.layer_rest if name in ("weight", "bias") else self.split.rests.reshape((-1, 1, 1))

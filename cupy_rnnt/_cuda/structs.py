@@ -119,6 +119,7 @@ class Joiner(NamedTuple):
     predictor: Floats  # [batch, width, size]
     cells: Annotated[int, "const long long*"]  # [count], ascending.
     places: Ints  # [batch, max_frames, width], or null: where join notes each cell's place among those.
+    side_scales: Reals  # [batch], or null for 1.
     upstream: Reals  # Or null.
     upstream_stride: Long
     seed: Annotated[int, "unsigned long long"]

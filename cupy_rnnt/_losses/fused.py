@@ -145,6 +145,7 @@ def _gradients(backend: Backend[Array, Lattice], problem: _Backward, buffers: Bu
     model, memory = Model(backend, forward, buffers), device.contiguous(buffers.inputs["ledger"])
     joiner, weight = model.joiner, model.layer.weight
     ledger = backend.saved_ledger(model.problem, memory, buffers.on_host["row_counts"], model.layer, joiner.upstream)
+    joiner.side_scales = ledger.side_scales
     shapes = {name: spec.shape for name, spec in specs.items()}
     shapes |= {"weight": weight.shape, "bias": (backend.summing_rows, weight.shape[0])}
     wanted = [name for name, want in zip(MODEL, forward.options.wanted, strict=True) if want]
@@ -160,10 +161,11 @@ def _gradients(backend: Backend[Array, Lattice], problem: _Backward, buffers: Bu
             if backend.reads_hidden and spare is None:  # The first chunk is the largest.
                 spare = device.empty(chunk.hidden.shape, model.problem.dtype)
             d_hidden = chunk.hidden if spare is None else spare[: chunk.hidden.shape[0]]
-            device.matmul(d_logits, weight, d_hidden)
+            device.matmul(d_logits, ledger.weight, d_hidden)
             backend.unjoin(joiner, chunk, d_hidden, totals.get("encoder_out"), totals.get("predictor_out"))
-    ledger.rescale(totals)
     for name, total in totals.items():
+        if ledger.layer_scale is not None and name in ("weight", "bias"):
+            total *= ledger.layer_scale
         index = (0, slice(forward.classes)) if name == "bias" else slice(specs[name].shape[0])
         device.assign(buffers.results[name], total[index])
 

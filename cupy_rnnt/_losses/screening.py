@@ -6,6 +6,8 @@ to the rows is in a backend's ledger.py.
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from cupy_rnnt._core.interfaces import Array, Counts, HostArray, Lattice, Ledger, Selection
@@ -21,6 +23,7 @@ PATH_TOLERANCE = 1e-3  # For a best path, it is enough that they are far from ty
 # The screen picks about ten label positions in each frame, and costs about as much as 50 classes.
 FEWEST_TOKENS, FEWEST_POSITIONS, FEWEST_FRAMES = 128, 24, 32
 
+_MOST_PICKED = 1 / 3  # Of an utterance's rows. Past that, further rounds would save little.
 _NONE = 0  # A mark that no row has.
 
 
@@ -48,17 +51,19 @@ def score_until_certified(
     ledger.screen(model.joiner, model.layer)
     counts = ledger.sweep(best, pick_above)
     live = counts.unscored
-    rounds_left = min(max(model.problem.tokens // 128, 4), 32)  # With more classes, a sweep is cheap beside scoring.
-    while not (certified := counts.unscored_occupancy <= tolerance).all():
-        if rounds_left < 0:
+    picking_rounds = min(max(model.problem.tokens // 128, 4), 32)  # With more classes, a sweep is cheap beside scoring.
+    for round_number in itertools.count():
+        certified = counts.unscored_occupancy <= tolerance
+        if certified.all():
+            break
+        if round_number > picking_rounds:  # The last round has scored all the rest.
             raise RuntimeError(
                 "cupy_rnnt scored every cell, but some count as unscored. Run python -m cupy_rnnt on this device."
             )
-        go_on_picking = _picking_pays(counts, live) & (rounds_left > 0)
-        marks = np.where(certified, _NONE, np.where(go_on_picking, PICKED, UNSCORED))
-        _score(model, ledger, ledger.take(marks))
+        go_on_picking = _picking_pays(counts, live) & (round_number < picking_rounds)
+        wanted = np.where(certified, _NONE, np.where(go_on_picking, PICKED, UNSCORED))
+        _score(model, ledger, ledger.take(wanted))
         counts = ledger.sweep(best, pick_above)
-        rounds_left -= 1
     return counts
 
 
@@ -74,7 +79,7 @@ def _picking_pays(counts: Counts, live: HostArray) -> HostArray:
     """For each utterance, whether to score only the picked rows, rather than all the rest."""
     trusted = np.isfinite(counts.unscored_occupancy)
     scored_after = live - counts.unscored + counts.picked
-    pays: HostArray = trusted & (counts.picked > 0) & (3 * scored_after <= live)
+    pays: HostArray = trusted & (counts.picked > 0) & (scored_after <= _MOST_PICKED * live)
     return pays
 
 

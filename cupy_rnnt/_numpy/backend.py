@@ -193,7 +193,7 @@ class NumpyBackend:
     def saved_ledger(
         self, problem: Problem, memory: Floats, counts: Floats, layer: Layer[Floats], upstream: Floats | None
     ) -> SavedNumpyLedger:
-        return SavedNumpyLedger(problem, memory, upstream, self.threads)
+        return SavedNumpyLedger(problem, memory, layer.weight, upstream, self.threads)
 
     def join(self, joiner: Joiner[Floats], selection: Selection[Floats], hidden: Floats) -> None:
         hidden_layer.join(joiner, selection.cells, hidden, self.threads)

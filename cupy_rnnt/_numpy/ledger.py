@@ -75,6 +75,7 @@ class NumpyLedger(_Sections):
         return min(max(ceil_div(tables, problem.options.chunk_bytes or CHUNK_BYTES), 1), 3)
 
     def take_live(self) -> Selection[Floats]:
+        self.marks[...] = 0  # None will be unscored.
         return self.select(self._live())
 
     def sum_loss(self) -> None:
@@ -94,7 +95,7 @@ class NumpyLedger(_Sections):
         marks[self.lattice.bad] = 0  # Scoring more would not mend a NaN.
         marks &= UNSCORED | UNSURE
         marks |= ~(occupancy <= threshold_of(problem)) * np.uint8(MATTERS)
-        occupancy *= marks & UNSCORED
+        occupancy *= (marks & UNSCORED) != 0
         marks |= (occupancy > pick_above) * np.uint8(PICKED)
 
         unscored = self._count(UNSCORED)
@@ -105,9 +106,9 @@ class NumpyLedger(_Sections):
     def _count(self, mark: int) -> Indices:
         return np.array([np.count_nonzero(row) for row in self.marks & mark], np.intp)
 
-    def take(self, marks: Indices) -> Selection[Floats]:
-        selection = self.select(self.marks & marks.astype(np.uint8)[:, None])
-        self.marks.put(selection.rows, 0)
+    def take(self, wanted: Indices) -> Selection[Floats]:
+        selection = self.select(self.marks & wanted.astype(np.uint8)[:, None])
+        self.marks.put(selection.rows, 0)  # No longer unscored.
         return selection
 
     def save(self, first: int) -> None:
@@ -123,8 +124,12 @@ class NumpyLedger(_Sections):
 class SavedNumpyLedger(_Sections):
     """Implements ``SavedLedger``."""
 
-    def __init__(self, problem: Problem, memory: Floats, upstream: Floats | None, threads: int) -> None:
+    side_scales: Floats | None = None  # Its matmuls are never in a half type.
+    layer_scale: Floats | None = None
+
+    def __init__(self, problem: Problem, memory: Floats, weight: Floats, upstream: Floats | None, threads: int) -> None:
         super().__init__(problem, memory, threads)
+        self.weight = weight
         self.scales = self.factor if upstream is None else self.factor * upstream
         wanted = 1 if upstream is None else (upstream != 0).reshape(-1, 1)
         self.mattering = self.select(self.marks & (np.uint8(MATTERS) * wanted))
@@ -149,6 +154,3 @@ class SavedNumpyLedger(_Sections):
         fill_pairs(fields, weights, columns, scores, problem.graph.duration_count)
         gradient(records.chunk_gradient(problem, chunk.logits.shape), matrix, fields, self.scales, matrix, self.threads)
         return np.ones((len(rows), 1), problem.real)
-
-    def rescale(self, totals: Mapping[str, Floats]) -> None:
-        """The matmuls are never in a half type here, so nothing is held back."""

@@ -37,6 +37,7 @@ class Patch(NamedTuple):
 def products(joiner: Joiner[Floats], patch: Patch, exact: bool) -> Floats:
     """Return [positions, frames, emissions]. Unless ``exact``, the errors may be those of sums with larger terms."""
     activation = ACTIVATIONS[joiner.activation]
+    exact = exact or len(patch.encoder) * patch.predictor.size < pool.BLOCK_ELEMENTS  # Too few to repay more calls.
     if activation.logistic and not exact:
         return _of_logistic(joiner, patch, activation.logistic)
     if joiner.activation == "relu" and not exact and not joiner.drops:  # relu(e + p) = max(e, -p) + p.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import kernels
+from benchmarks import machine_code
 
 pytest.importorskip("cupy.cuda")
 
@@ -21,12 +21,12 @@ MOST_INSTRUCTIONS = {
 }
 
 
-@pytest.mark.parametrize("hot", kernels.HOT, ids=lambda hot: hot.title)
-@pytest.mark.parametrize("architecture", kernels.ARCHITECTURES)
+@pytest.mark.parametrize("hot", machine_code.HOT, ids=lambda hot: hot.title)
+@pytest.mark.parametrize("architecture", machine_code.ARCHITECTURES)
 def test_no_spill_no_narrower_load_and_no_longer_loop(hot, architecture):
-    counted = kernels.count(hot, architecture)
+    counted = machine_code.count(hot, architecture)
     assert counted.instructions > 1
-    if kernels.compiler() == COMPILER:
+    if machine_code.compiler() == COMPILER:
         assert (counted.spilled_bytes, counted.widest_load) == (0, 16)
         assert counted.instructions <= MOST_INSTRUCTIONS[hot.title]
 
@@ -43,5 +43,5 @@ def test_a_loop_is_a_backward_branch_with_none_inside_it():
         /*0040*/              @!P0 BRA `(.L_x_1) ;
         /*0050*/               @P2 BRA `(.L_x_0) ;
 """
-    (loop,) = kernels.innermost_loops(code)
+    (loop,) = machine_code.innermost_loops(code)
     assert (loop.instructions, loop.loads()) == (["LDG.E.U16", "BRA", "LDS.128", "BRA"], [2, 16])

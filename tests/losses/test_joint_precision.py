@@ -69,6 +69,29 @@ def test_in_float16_an_upstream_without_a_path_counts_for_nothing_and_a_nan_one_
     assert all(np.isnan(grad).any() for grad in (grads[0][2], grads[2], grads[3]))
 
 
+def test_in_float16_a_rare_class_keeps_its_gradient_beside_large_weights(torch_backend):
+    joint = random_joint(size=16)
+    joint.targets[joint.targets == 0] = 1
+    joint.encoder_out[..., 0] = joint.predictor_out[..., 0] = 0
+    joint.weight[:, 0], joint.bias[0] = 60, -18
+    joint = joint.astype("f2").astype("f4")
+    with torch_backend.autocast(torch.float16):
+        _, grads = fused(torch_backend, joint)
+    rare = unfused(joint, **TANH)[1][2][0]
+    assert np.abs(rare).max() < 1e-7
+    assert relative_error(grads[2][0], rare) < 2e-2  # Its logits round to 1/64.
+
+
+def test_in_float16_neither_an_unused_bias_nor_an_infinite_upstream_spreads(torch_backend):
+    joint = random_joint()
+    joint.targets[joint.targets == 0] = 1
+    joint.bias[0] = 1e5
+    with torch_backend.autocast(torch.float16):
+        _, grads = fused(torch_backend, joint, from_log_probs=True, grad_output=[1, np.inf, 1])
+    assert relative_error(grads[0][0], unfused(joint, **TANH, from_log_probs=True)[1][0][0]) < 2e-3
+    assert not grads[0][1, joint.logit_lengths[1] :].any()
+
+
 def bounds_and_scores(torch_backend, joint, **options):
     """Every emission after the screen, and again once every cell is scored, in the backend's own order."""
     given = {name: torch_backend.put(array) for name, array in joint._asdict().items()}
@@ -98,7 +121,7 @@ def bounds_and_scores(torch_backend, joint, **options):
 def test_no_bound_is_below_the_score_that_a_matmul_rounds(torch_backend, dtype, large, activation, name):
     """With one label and the blank, the screen's softmax is the whole one, so rounding is the only difference."""
     topology = TOPOLOGIES[name]
-    joint = random_joint((30,), (20,), size=64, classes=7 if name == "tdt" else 2, topology=topology)
+    joint = random_joint((50,), (22,), size=64, classes=7 if name == "tdt" else 2, topology=topology)
     if large == "bias":
         joint.bias[...] += 300
     else:  # Pairs of large terms that nearly cancel.
@@ -108,7 +131,7 @@ def test_no_bound_is_below_the_score_that_a_matmul_rounds(torch_backend, dtype, 
         joint.weight[...] *= 300
     options = {"activation": activation, "topology": topology, "dropout": 0.1 * (large == "bias")}
     bounds, scores = bounds_and_scores(torch_backend, joint.astype(dtype), **options)
-    assert np.count_nonzero(bounds > scores) > 30 * 20
+    assert np.count_nonzero(bounds > scores) > 50 * 22
     assert not (bounds < scores - 1e-6).any()
 
 
