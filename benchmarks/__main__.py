@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import chart, long_speech, suites, tables
+from benchmarks import chart, long_speech, machine_code, suites, tables
 from benchmarks.cases import Case, Result
 from benchmarks.lengths import speech_lengths
 from benchmarks.recorded import ARRAYS, recorded_case
