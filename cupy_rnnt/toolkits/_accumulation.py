@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cupy_rnnt.toolkits._mixins import Mixin
-
 
 @dataclass(frozen=True)
 class Step:
@@ -54,15 +52,12 @@ def _wrap(trainer_class: Any) -> None:
     @functools.wraps(original)
     def get_batch_samples(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         batches, count = original(trainer, *args, **kwargs)
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        is_ours = isinstance(model, Mixin) and hasattr(model, "label_counts") and trainer.compute_loss_func is None
-        if not is_ours or not batches or any(batch.get("labels") is None for batch in batches):
+        count_labels = getattr(trainer.model, "transducer_label_counts", None)  # peft and FSDP pass the name on.
+        if not count_labels or trainer.compute_loss_func or not batches or any("labels" not in b for b in batches):
             return batches, count
-        step = _totals(trainer, [model.label_counts(batch["labels"]) for batch in batches])
+        step = _totals(trainer, [count_labels(batch["labels"]) for batch in batches])
         if step.batches > 1:
-            for batch in batches:
-                batch["accumulated"] = step
+            batches = [type(batch)({**batch, "accumulated": step}) for batch in batches]
         return batches, None  # With no count, Trainer takes the plain average.
 
     trainer_class.get_batch_samples = get_batch_samples

@@ -22,7 +22,7 @@ from cupy_rnnt.toolkits._mixins import (
 )
 from cupy_rnnt.torch import _private
 from cupy_rnnt.torch._affine import logits_of
-from cupy_rnnt.torch._callers import is_sharders
+from cupy_rnnt.torch._callers import is_zeros_hook
 from cupy_rnnt.torch._deferred import log_softmax
 from cupy_rnnt.torch._hidden import Hidden
 from cupy_rnnt.torch._unfused import Unfusable, warn_once
@@ -69,7 +69,9 @@ class Joiner(Mixin):
 
     def logits(self, encoded: Tensor, predicted: Tensor) -> Tensor:
         """Deferred, unless there is no lattice to spare, as in decoding, or the model is being exported."""
-        if torch.compiler.is_exporting() or _private.is_tracing() or 1 in (encoded.shape[1], predicted.shape[1]):
+        if torch.compiler.is_exporting() or _private.is_tracing():
+            return self.stored(encoded, predicted)
+        if 1 in (encoded.shape[1], predicted.shape[1]) or len(encoded) != len(predicted):
             return self.stored(encoded, predicted)
         logits: Tensor = self._deferred(encoded, predicted)
         return logits
@@ -116,7 +118,7 @@ def require_unwatched(part: Any, name: str) -> None:
         return
     is_placed = name_of(type(vars(part).get("_hf_hook"))) in _DEVICE_HOOKS
     is_wrapped = "forward" in vars(part) and not is_placed
-    if is_wrapped or _private.has_global_hook() or not all(map(is_sharders, _private.hooks_of(part))):
+    if is_wrapped or _private.has_global_hook() or not all(map(is_zeros_hook, _private.hooks_of(part))):
         raise Unfusable(f"its {name} is wrapped, or has a hook", "remove that, or move it to the output layer")
 
 

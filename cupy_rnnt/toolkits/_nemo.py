@@ -16,7 +16,7 @@ from cupy_rnnt.toolkits._joiner import Joiner, Layers, fuse_joiners, require_unw
 from cupy_rnnt.toolkits._mixins import Mixin, lineage, mix_in, require
 from cupy_rnnt.torch._affine import is_plain, over, same_layer
 from cupy_rnnt.torch._deferred import Deferred, log_softmax
-from cupy_rnnt.torch._linked import hidden_of
+from cupy_rnnt.torch._linked import hidden_of, take_as_fused
 from cupy_rnnt.torch._private import untraced
 from cupy_rnnt.torch._unfused import Unfusable
 
@@ -232,7 +232,7 @@ class _Run:
 
     def add(self, logits: Any) -> None:
         hidden = hidden_of(logits)
-        hidden.is_fused = True
+        take_as_fused(logits)
         self.sides.append((hidden.encoder_out, hidden.predictor_out))
 
     def joined(self) -> Any:

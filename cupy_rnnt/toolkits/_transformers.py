@@ -138,21 +138,18 @@ class Model(Mixin):
             finally:
                 _REDUCTION.reset(token)
         if accumulated:
-            share = accumulated.share(kwargs.get("reduction") or self._reduction(), self.label_counts(labels))
-            output = _with_loss_times(output, share)
+            reduction = kwargs.get("reduction") or _defaults(self.loss_function)["reduction"]
+            output = _with_loss_times(output, accumulated.share(reduction, self.transducer_label_counts(labels)))
         # In evaluation they stay, and cost nothing unless a metric reads them.
         return _with_logits(output, lambda _: None) if self.training or torch.is_grad_enabled() else output
 
-    def label_counts(self: Any, labels: Tensor) -> Tensor:
+    def transducer_label_counts(self: Any, labels: Tensor) -> Tensor:
         """As the model's loss counts them."""
         if _joint_of(self) is not Joint:
             return _before_padding(labels, self.config)
         is_tdt = "transformers.ParakeetForTDT" in lineage(self)
         counts: Tensor = (labels != (self.config.pad_token_id if is_tdt else self.config.blank_token_id)).sum(-1)
         return counts
-
-    def _reduction(self: Any) -> Any:
-        return _defaults(self.loss_function)["reduction"]
 
 
 def _with_logits(output: Any, replace: Any) -> Any:

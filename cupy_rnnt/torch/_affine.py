@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +17,11 @@ from cupy_rnnt.torch._devices import has_kernels
 from cupy_rnnt.torch._forms import Form, whole_lattice
 from cupy_rnnt.torch._functional import Integers, joint_rnnt_loss, rnnt_loss
 from cupy_rnnt.torch._hidden import Hidden
-from cupy_rnnt.torch._linked import hidden_of
+from cupy_rnnt.torch._linked import hidden_of, take_as_fused
 from cupy_rnnt.torch._unfused import Unfusable, warn_once
 
 _FUSED_ONLY = "band_width", "min_occupancy", "chunk_bytes"
+_STANCE = threading.RLock()
 
 
 class Affine(NamedTuple):
@@ -70,12 +73,20 @@ def logits_of(layer: Callable[[Tensor], Any], hidden: Hidden) -> Any:
     if hidden.obstacle or 0 in hidden.shape:
         logits = layer(hidden.values(hidden.encoder_out, hidden.predictor_out))
     else:
-        logits = layer(defer(Form.of(hidden)))
+        with _eagerly() if any(_private.is_compiled(part) for _, part in parts) else contextlib.nullcontext():
+            logits = layer(defer(Form.of(hidden)))
     hidden.leave_layer()
     if hidden.obstacle and hidden.owner is not None:
         warn_once(hidden.owner, hidden.obstacle)
         return stored(logits)
     return logits
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    """The compiler cannot trace a deferred tensor. Its stance is the whole process's, so threads take turns."""
+    with _STANCE, torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def _obstacle(hidden: Hidden, parts: list[nn.Module]) -> Unfusable | None:
@@ -142,7 +153,7 @@ def fused_inputs(logits: Tensor) -> FusedInputs | None:
         assert hidden.owner is not None
         warn_once(hidden.owner, obstacle)
         return None
-    hidden.is_fused = True
+    take_as_fused(logits)
     weights = _weights(form._replace(rows=form.rows.to(hidden.device)))
     return FusedInputs(hidden.encoder_out[:, : form.shape[1]], hidden.predictor_out, *weights)
 

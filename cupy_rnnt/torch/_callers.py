@@ -15,10 +15,10 @@ from cupy_rnnt.torch._rules import RULES, Rule, linear
 from cupy_rnnt.torch._unfused import Unfusable
 
 _PLUMBING = ("cupy_rnnt.torch.", "torch._", "torch.overrides", "torch.nn.functional", "torch.functional")
+_ZERO = "deepspeed.runtime.zero."
 # Their hooks and autograd functions change no value or gradient. They only learn how far backward has come.
-_SHARDERS = ("torch.distributed.fsdp.", "torch.distributed.utils", "deepspeed.runtime.zero.")
+_SHARDERS = ("torch.distributed.fsdp.", "torch.distributed.utils", _ZERO)
 _ZERO_LINEAR = "deepspeed.runtime.zero.linear"
-_ZERO_DECORATOR = "deepspeed.utils.nvtx"
 _QUANTISED = "bitsandbytes.autograd._functions"
 
 
@@ -40,8 +40,9 @@ def is_sharder() -> bool:
     return module.startswith(_SHARDERS) and module != _ZERO_LINEAR
 
 
-def is_sharders(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith((*_SHARDERS, _ZERO_DECORATOR))
+def is_zeros_hook(hook: Any) -> bool:
+    """DeepSpeed ZeRO puts hooks on every module. They fetch that module's own parameters, and no others."""
+    return str(getattr(hook, "__module__", "")).startswith((_ZERO, "deepspeed.utils.nvtx"))
 
 
 def library_rule(function: Any, name: str) -> Rule | None:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from cupy_rnnt.torch import _callers, _linked, _private
 from cupy_rnnt.torch._forms import Form, Layout, Move, NotAffine, moved_strides, require
+from cupy_rnnt.torch._history import replaced, tensors_in
 from cupy_rnnt.torch._linked import Linked, Shared, hidden_of, own_form
 from cupy_rnnt.torch._rules import FLOATS, RULES, Rule, put
 from cupy_rnnt.torch._unfused import Unfusable
@@ -53,7 +54,7 @@ class Deferred(Linked):
     def __torch_dispatch__(cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """An operation that came from C++. Autograd has already recorded it."""
         name = function.__name__.partition(".")[0]
-        with _private.without_subclasses():
+        with torch.overrides.enable_reentrant_dispatch(), _private.without_subclasses():  # The values need autograd.
             given = _replaced((args, kwargs or {}), lambda each: _linked.values_of(each, name, unseen=True).detach())
         return function(*given[0], **given[1])
 
@@ -88,13 +89,15 @@ def log_softmax(logits: Tensor) -> Tensor:
     if isinstance(logits, Deferred):
         with contextlib.suppress(Unfusable), _linked.own_graph():
             dtype = _empty_like(logits).log_softmax(-1).dtype  # Autocast may widen it.
-            return defer(form_of(logits).alone()._replace(dtype=dtype), normalised=True)
+            normalised = defer(form_of(logits).alone()._replace(dtype=dtype), normalised=True)
+            _linked.remember(normalised, Tensor.log_softmax, ((logits, -1), {}))
+            return normalised
     return logits.log_softmax(-1)
 
 
 @_private.untraced
 def _apply(function: Any, args: Arguments, kwargs: Keywords) -> Any:
-    name, tensors = _name_of(function), list(_deferred_in((args, kwargs)))
+    name, tensors = _name_of(function), _deferred_in((args, kwargs))
     needs_only_a_type = name in _MAKERS or (name in ("to", "type_as") and not isinstance(args[0], Deferred))
     with _private.without_subclasses():
         if name == "requires_grad" and _callers.is_sharder() and _linked.is_affine(args[0]):
@@ -103,7 +106,12 @@ def _apply(function: Any, args: Arguments, kwargs: Keywords) -> Any:
             return function(*args, **kwargs)
         if all([_linked.is_affine(tensor) for tensor in tensors]) and not needs_only_a_type:
             with contextlib.suppress(*_UNKNOWN), _linked.own_graph():
-                return _without_values(function, name, args, kwargs)
+                result = _without_values(function, name, args, kwargs)
+                # What a sharder or a quantised product did cannot be done again, nor can a draw.
+                can_repeat = name and name != "dropout" and not hidden_of(tensors[0]).in_autograd_function()
+                for made in _deferred_in(args[0] if name == "__setitem__" else result):
+                    _linked.remember(made, function if can_repeat else None, (args, kwargs))
+                return result
     # From here, other tensor subclasses among the arguments have their say.
     if needs_only_a_type:
         args, kwargs = _replaced((args, kwargs), _empty_like)
@@ -112,10 +120,12 @@ def _apply(function: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _with_values(function: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    tensors = list(_deferred_in((args, kwargs)))
+    tensors = _deferred_in((args, kwargs))
     unseen = hidden_of(tensors[0]).in_autograd_function()
     with _private.without_subclasses():
         values = {id(tensor): _linked.values_of(tensor, name, unseen) for tensor in tensors}
+    if name in ("register_hook", "retain_grad") and not _callers.is_sharder():
+        tensors[0].shared.ancestry.add_hook()
     changes = [tensor.shared.changes for tensor in tensors]
     args, kwargs = _replaced((args, kwargs), lambda tensor: values[id(tensor)])
     result = function(*args, **kwargs)
@@ -140,17 +150,19 @@ def _without_values(function: Any, name: str, args: Arguments, kwargs: Keywords)
     first, *others = _deferred_in((args, kwargs))
     in_function = hidden_of(first).in_autograd_function()
     if name == "register_hook" and _callers.is_sharder():
+        hidden_of(first).is_sharded = True
         handles = [part.register_hook(args[1]) for part in _trained_parts(first)]  # type: ignore[no-untyped-call]
         return handles[0]
     if name in ("view_as", "detach") and in_function and _callers.is_sharder():
         return _marked(first)
+    trains = any(tensor.requires_grad for tensor in (first, *others))
+    require(in_function or torch.is_grad_enabled() or not trains)  # A form cannot say that it has no gradient.
     if rule := _callers.library_rule(function, name.removesuffix("_")):
         with torch.set_grad_enabled(in_function or torch.is_grad_enabled()):
             result = _by_rule(rule, name, args, kwargs)
         result.adopt = (lambda node: None) if in_function else None
         return result
-    trains = any(tensor.requires_grad for tensor in (first, *others))
-    require(not in_function and (torch.is_grad_enabled() or not trains))
+    require(not in_function)
     if name == "detach" and not trains:
         return _view(first, lambda array: array)
     if name == "__setitem__":
@@ -183,7 +195,7 @@ def _overwrite(target: Deferred, form: Form) -> Deferred:
     rows = old.with_rows(max(len(form.rows), len(old.rows))).clone(memory_format=torch.contiguous_format)
     new = old._replace(rows=rows, is_hidden=False)
     new.part(target.view_layout).rows.copy_(form.with_rows(len(rows)))
-    shared.form, shared.narrowed = new, False
+    shared.form, shared.narrowed, shared.recipe = new, False, None
     shared.form_changes += 1
     _linked.link_with_parents(target)
     return target
@@ -200,7 +212,7 @@ def _move(function: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
     tensor, *rest = args
     if name.endswith("_as"):
         function, rest = getattr(Tensor, name.removesuffix("_as")), [rest[0].shape]
-    require(not list(_deferred_in((rest, kwargs))))
+    require(not _deferred_in((rest, kwargs)))
     # A tensor here is a length.
     rest = [int(value) if isinstance(value, Tensor) else value for value in rest]
     kwargs = {key: int(value) if isinstance(value, Tensor) else value for key, value in kwargs.items()}
@@ -276,6 +288,7 @@ def _marked(tensor: Deferred) -> Deferred:
         else:
             form = own_form(tensor).alone()
             marked = defer(form._replace(rows=form.rows.view_as(form.rows)))
+    hidden_of(marked).is_sharded = True
     parts = _trained_parts(marked)[:1]
 
     def adopt(node: Any) -> None:
@@ -315,19 +328,9 @@ def _empty_like(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
 
 
-def _deferred_in(value: Any) -> Iterator[Deferred]:
-    if isinstance(value, Deferred):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _deferred_in(item)
+def _deferred_in(arguments: Any) -> list[Deferred]:
+    return list(tensors_in(arguments, Deferred))
 
 
-def _replaced(value: Any, replace: Callable[[Deferred], Any]) -> Any:
-    if isinstance(value, Deferred):
-        return replace(value)
-    if not list(_deferred_in(value)):
-        return value
-    if isinstance(value, dict):
-        return {key: _replaced(item, replace) for key, item in value.items()}
-    return (list if isinstance(value, list) else tuple)(_replaced(item, replace) for item in value)
+def _replaced(arguments: Any, replace: Callable[[Deferred], Any]) -> Any:
+    return replaced(arguments, Deferred, replace)

@@ -30,6 +30,11 @@ _SEEDS = 2**62
 _JOINER, _ADAPTER = range(2)  # The two dropout masks.
 
 
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if enabled else None
+
+
 @dataclass(eq=False)
 class Hidden:
     """``dropout(activation(encoder_out[:, :, None] + predictor_out[:, None]))``, for one call of one output layer.
@@ -50,6 +55,7 @@ class Hidden:
     obstacle: Unfusable | None = None  # The first thing that needed values.
     in_layer: bool = True  # Until the output layer returns.
     is_fused: bool = False  # Once the fused loss has taken it.
+    is_sharded: bool = False  # FSDP or DeepSpeed waits for the gradient of the rows.
     _masks: dict[int, Tensor] = field(default_factory=dict, init=False)
     _drawn_in_turn: set[int] = field(default_factory=set, init=False)
 
@@ -59,9 +65,7 @@ class Hidden:
         self.encoder_out, self.predictor_out = self.encoder_out.clone(), self.predictor_out.clone()
         self.dtype = torch.promote_types(self.encoder_out.dtype, self.predictor_out.dtype)
         self.device = self.encoder_out.device
-        kind = self.device.type
-        enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        self.autocast = torch.get_autocast_dtype(kind) if enabled else None  # Toolkits turn it off round their loss.
+        self.autocast = autocast_type(self.device)  # Toolkits turn it off round their loss.
         batch, frames, self.width = self.encoder_out.shape
         positions = self.predictor_out.shape[1] if self.band is None else self.band.shape[2]
         self.shape = batch, frames, positions, self.width

@@ -10,7 +10,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +18,8 @@ from torch import Tensor
 
 from cupy_rnnt.torch import _callers, _private
 from cupy_rnnt.torch._forms import Form, Layout, Move
-from cupy_rnnt.torch._hidden import Hidden
+from cupy_rnnt.torch._hidden import Hidden, autocast_type
+from cupy_rnnt.torch._history import Ancestry, Recipe, replaced, tensors_in
 from cupy_rnnt.torch._unfused import Unfusable, warn_once
 
 
@@ -32,11 +33,14 @@ class Shared:
     values: Tensor | None = None
     exposed: bool = False  # Others can change the values, or their gradient, so the form no longer holds.
     form_changes: int = 0
+    first_version: int = 0  # Of the values.
+    ancestry: Ancestry = field(default_factory=Ancestry)
+    recipe: Recipe | None = None
 
     @property
     def changes(self) -> int:
         """How often it has been changed in place."""
-        return self.form_changes + (0 if self.values is None else _private.version(self.values))
+        return self.form_changes + (0 if self.values is None else _private.version(self.values) - self.first_version)
 
 
 class Linked(Tensor):
@@ -118,15 +122,53 @@ def values_of(tensor: Linked, operation: str | None, unseen: bool = False) -> Te
             "The output layer changes a tensor in place through one view, and gives another view of it to a custom "
             "autograd function, whose gradient cupy_rnnt cannot follow. Change it out of place."
         )
+    if unseen and not shared.exposed:
+        shared.ancestry.pass_parents_by()
     with _for_later():
         if shared.values is None:
-            shared.values = _evaluate(shared.form, shared.normalised, hidden.encoder_out, hidden.predictor_out)
+            shared.values = _first_values(shared, operation)
+            shared.first_version, shared.recipe = _private.version(shared.values), None
         values = _moved(tensor.moves, shared.values)
         if is_taken_over(tensor):
             values = _Fill.apply(tensor, values.detach())
             tensor.shared, tensor.moves, tensor.parent = Shared(shared.form, values=values, exposed=True), (), None
             tensor.node, tensor.node_changes = tensor.grad_fn, tensor.shared.changes
         return values
+
+
+def _first_values(shared: Shared, operation: str | None) -> Tensor:
+    hidden, recipe = shared.form.hidden, shared.recipe
+    if recipe is None or hidden.is_sharded or recipe.stamps != _stamps(recipe.arguments):
+        shared.ancestry.pass_parents_by()
+        return _evaluate(shared.form, shared.normalised, hidden.encoder_out, hidden.predictor_out)
+    args, kwargs = replaced(recipe.arguments, Linked, lambda operand: values_of(operand, operation))
+    with torch.autocast(shared.form.rows.device.type, recipe.autocast, enabled=recipe.autocast is not None):
+        values: Tensor = recipe.function(*args, **kwargs)
+    return values.contiguous()
+
+
+def _stamps(arguments: Any) -> list[Any]:
+    """They differ once a tensor has been changed, or freed as a sharded weight is."""
+    return [
+        tensor.shared.changes
+        if isinstance(tensor, Linked)
+        else (tensor.shape, tensor.untyped_storage().data_ptr(), tensor.is_inference() or _private.version(tensor))
+        for tensor in tensors_in(arguments)
+    ]
+
+
+def remember(result: Linked, function: Callable[..., Any] | None, arguments: Any) -> None:
+    """Note where it came from, and the function that makes its values from theirs, if there is one."""
+    shared = result.shared
+    operands = [operand.shared for operand in tensors_in(arguments, Linked)]
+    shared.ancestry.parents += [operand.ancestry for operand in operands if operand is not shared]
+    if function and hidden_of(result).trains and torch.is_grad_enabled() and shared not in operands:
+        shared.recipe = Recipe(function, arguments, autocast_type(shared.form.rows.device), _stamps(arguments))
+
+
+def take_as_fused(tensor: Linked) -> None:
+    hidden_of(tensor).is_fused = True
+    tensor.shared.ancestry.pass_by()
 
 
 def expose(tensor: Linked) -> None:

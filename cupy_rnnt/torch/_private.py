@@ -86,6 +86,12 @@ def is_intercepted(module: torch.nn.Module) -> bool:
     return "forward" in module.__dict__ or any(getattr(module, hooks, True) for hooks in _HOOKS)
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By any of the three ways to apply ``torch.compile`` to a module."""
+    wrapped = hasattr(module, "_orig_mod") or hasattr(module.forward, "_torchdynamo_orig_callable")
+    return wrapped or getattr(module, "_compiled_call_impl", None) is not None
+
+
 def has_global_hook() -> bool:
     return any(getattr(torch.nn.modules.module, f"_global{hooks}", True) for hooks in _HOOKS)
 

@@ -125,6 +125,18 @@ def with_tensor_hook(tensor):
     return tensor
 
 
+def hook_input_afterwards(layer):
+    def hook(_, inputs, output):
+        with_tensor_hook(inputs[0])
+
+    layer.register_forward_hook(hook)
+
+
+def scaled_by_its_slope(self, hidden):
+    logits = self.inner(hidden)
+    return logits * torch.autograd.grad(logits.sum(), hidden, retain_graph=True)[0].abs().mean()
+
+
 def penalised(logits):
     logits[..., 0] -= 2
     return logits
@@ -189,7 +201,7 @@ FUSED = {
     "lora": Adapted,
     "new lora": lambda: Adapted(new=True),
     "idle dropout": lambda: Adapted(nn.Dropout(0.5), lora_dropout=0.5).eval(),
-    "compiled": lambda: torch.compile(linear(), backend="eager"),
+    "compiled": lambda: torch.compile(linear(), backend="eager", fullgraph=True),
     "forward": changed(linear, replace_forward),
     "weight_norm": lambda: parametrizations.weight_norm(linear()),
     "old weight_norm": lambda: nn.utils.weight_norm(linear()),
@@ -278,6 +290,9 @@ STORED = {
     "data": (before(lambda x: 0.1 * x + 0.9 * x.data), "data"),
     "a branch without gradients": (lambda: Layer(lambda s, x: s.inner(x) + torch.no_grad()(s.inner)(x)), "linear"),
     "hook on the input": (before(with_tensor_hook), "register_hook"),
+    "hook on the input, afterwards": (changed(Adapted, hook_input_afterwards), "register_hook"),
+    "hook on a curve's input, afterwards": (changed(after(torch.tanh), hook_input_afterwards), "tanh"),
+    "scaled by its slope": (lambda: Layer(scaled_by_its_slope), "sum"),
     "hook on the output": (after(with_tensor_hook), "register_hook"),
     "backward hook": (
         changed(linear, lambda layer: layer.register_full_backward_hook(lambda _, grads, __: (grads[0] / 10,))),

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from cupy_rnnt import TDT
+from cupy_rnnt.compat.nemo import TDTLossNumba
 from cupy_rnnt.toolkits import fuse
 from cupy_rnnt.torch import JointRNNTLoss, _private, joint_rnnt_loss, rnnt_loss
 from cupy_rnnt.torch._affine import affine_form
@@ -191,6 +192,39 @@ def test_a_checkpoint_round_the_loss(make, reentrant):
         return checkpoint(module(), *given, use_reentrant=reentrant)
 
     assert_same_step(step(make, loss), step(make, unfused))
+
+
+def test_a_hook_that_comes_after_the_fused_loss_is_an_error():
+    layer, kept = linear(), []
+    layer.register_forward_hook(lambda _, inputs, output: kept.append(inputs[0]))
+    module()(torch.randn(2, 5, WIDTH, requires_grad=True), torch.randn(2, 4, WIDTH), layer, *TRANSCRIPTS)
+    with pytest.raises(RuntimeError, match="retain_grad was called on a tensor of the joiner after it had been used"):
+        kept[0].retain_grad()
+
+
+def test_threads_leave_the_compiler_on():
+    graphs, layer = [], FUSED["compiled"]()
+    sides = torch.randn(2, 5, WIDTH), torch.randn(2, 4, WIDTH)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: module()(*sides, layer, *TRANSCRIPTS).item(), range(16)))) == 1
+    torch.compile(lambda x: x.sin() + 19, backend=lambda graph, _: graphs.append(graph) or graph)(sides[0])
+    assert graphs
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_omega_keeps_its_draw_under_a_checkpoint(reentrant):
+    loss = TDTLossNumba(0, [0, 1, 2], "sum", omega=0.5)
+
+    def gradients(run):
+        random.seed(1)  # The first draw is below omega, and the second above.
+        logits = torch.randn(2, 5, 4, 9, generator=torch.Generator().manual_seed(0)).requires_grad_()
+        (run(loss, logits, *TRANSCRIPTS) + 2 * run(loss, logits, *TRANSCRIPTS)).backward()
+        return [logits.grad, torch.tensor(random.random())]
+
+    expected = gradients(lambda loss, *given: loss(*given))
+    assert_near(gradients(lambda *given: checkpoint(*given, use_reentrant=reentrant)), expected)
+    with pytest.raises(RuntimeError, match="omega would choose another loss"):
+        gradients(lambda *given: checkpoint(*given, use_reentrant=reentrant, preserve_rng_state=False))
 
 
 def slope_and_difference(loss, layer):

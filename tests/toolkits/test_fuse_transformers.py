@@ -319,6 +319,8 @@ def test_decoding_and_evaluation_are_unchanged(kind):
     del inputs["labels"]
     logits = fused(**inputs).logits
     assert type(logits) is torch.Tensor and torch.equal(logits, plain(**inputs).logits)
+    inputs |= {name: tensor[:1] for name, tensor in audio.items()}  # One recording, against four transcripts.
+    assert torch.equal(fused(**inputs).logits, plain(**inputs).logits)
 
 
 @both_kinds
