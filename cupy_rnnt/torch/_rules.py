@@ -251,6 +251,30 @@ def put(input: Form, index: Any, value: Any) -> Form:
     return _map(replaced, input, Added(value))
 
 
+def _batch_norm(
+    input: Form,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Form:
+    """With fixed statistics."""
+    _constants(running_mean, running_var, weight, bias)
+    require(not training)
+    shape = -1, *[1] * (-_channel_axis(input, 1) - 1)
+    scale = (1 if weight is None else weight) * (running_var.to(input.rows.dtype) + eps).rsqrt()
+    shift = (0 if bias is None else bias) - running_mean * scale
+    return _add(_mul(input, scale.view(shape)), shift.view(shape))._replace(dtype=input.dtype)
+
+
+def _idle_dropout(input: Form, p: float = 0.5, training: bool = True, inplace: bool = False) -> Form:
+    require(not training or not p)
+    return input
+
+
 def _dropout(input: Form, p: float = 0.5, training: bool = True, inplace: bool = False) -> Form:
     """The fused loss can draw one more mask over the hidden layer. That serves ``lora_dropout``."""
     hidden = input.hidden
@@ -301,5 +325,7 @@ RULES: dict[str, Rule] = {
     "mean": _reduction(torch.mean),
     "pad": _pad,
     "__getitem__": _get,
+    "batch_norm": _batch_norm,
     "dropout": _dropout,
+    **dict.fromkeys(["dropout1d", "dropout2d", "alpha_dropout"], _idle_dropout),
 }

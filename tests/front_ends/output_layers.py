@@ -171,6 +171,12 @@ def normalised(norm):
     return lambda: Layer(lambda self, x: self.inner(self.norm(x.flatten(0, 2)).view_as(x)), norm=norm())
 
 
+def settled_batch_norm():
+    norm = nn.BatchNorm1d(WIDTH, momentum=0.9)
+    norm(2 * torch.randn(5, WIDTH) + 1)
+    return norm.eval()
+
+
 def qat():
     """PyTorch's observers work in float32 alone."""
     layer = nn.Sequential(linear())
@@ -201,6 +207,8 @@ FUSED = {
     "lora": Adapted,
     "new lora": lambda: Adapted(new=True),
     "idle dropout": lambda: Adapted(nn.Dropout(0.5), lora_dropout=0.5).eval(),
+    "idle dropout of channels": lambda: nn.Sequential(nn.Dropout2d(), linear()).eval(),
+    "batch norm with fixed statistics": normalised(settled_batch_norm),
     "compiled": lambda: torch.compile(linear(), backend="eager", fullgraph=True),
     "forward": changed(linear, replace_forward),
     "weight_norm": lambda: parametrizations.weight_norm(linear()),
