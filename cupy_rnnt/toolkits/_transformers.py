@@ -113,6 +113,8 @@ def _joint_of(model: Any) -> type[Joint]:
 
 def _fuse_parts(model: Any) -> None:
     """Done at each step too, since the loss or the joiner may have been replaced."""
+    if _joint_of(model) is not Joint and model.loss_type is None and "_loss_function" not in vars(model):
+        model.loss_function = functools.partial(nemotron_loss, config=model.config)  # Before transformers warns.
     require(model, "loss_function")
     loss = _twin_of(model, model.loss_function)
     fuse_joiners(model, "joint", _joint_of(model))

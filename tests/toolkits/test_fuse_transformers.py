@@ -12,6 +12,7 @@ import sys
 import threading
 
 import bitsandbytes
+import numpy as np
 import peft
 import pytest
 import torch
@@ -147,6 +148,11 @@ def test_nemotron_trains_with_parakeets_loss(kind, wrap):
         assert_same_tensors(actual.gradients, expected.gradients)
     torch.testing.assert_close(model.eval()(**inputs, reduction="none").loss, by_torchaudio(model))
     assert model(**{**inputs, "attention_mask": None}).loss.isfinite()
+    model = wrap(parakeet(kind)).eval()
+    model.get_submodule("base_model.model" if wrap is with_lora else "").loss_function = functools.partial(
+        model.loss_function, reduction="sum"
+    )
+    torch.testing.assert_close(fuse(model)(**inputs).loss, by_torchaudio(model).sum())
 
 
 @pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
@@ -315,6 +321,8 @@ def test_decoding_and_evaluation_are_unchanged(kind):
             actual = fused(**inputs)
         expected = plain(**inputs)
     assert not watch.seen
+    for logits in (pickle.loads(pickle.dumps(actual.logits)), copy.deepcopy(actual.logits), np.asarray(actual.logits)):
+        assert np.array_equal(logits, expected.logits)
     assert torch.equal(actual.logits, expected.logits) and actual.loss.item() == pytest.approx(expected.loss.item())
     del inputs["labels"]
     logits = fused(**inputs).logits
