@@ -61,7 +61,7 @@ class Predictor(nn.Module):
 class Transducer(nn.Module):
     def __init__(self, mels: int, classes: int, topology: str | TDT, loss: str, width: int = 96) -> None:
         super().__init__()
-        self.classes, self.topology, self.loss = classes, topology, loss
+        self.classes, self.topology, self.loss, self.width = classes, topology, loss, width
         self.durations = topology.durations if isinstance(topology, TDT) else ()
         outputs = classes + len(self.durations)
         self.encoder = Encoder(mels, width)
@@ -111,8 +111,8 @@ class Transducer(nn.Module):
         return torchaudio_loss(self.join(encoded, predicted), *integers, blank=BLANK, reduction="sum")
 
     @torch.no_grad()
-    def decode(self, features: Tensor) -> list[int]:
-        """Return the labels of one utterance [frames, mels], taking the likeliest arc at every step."""
+    def decode(self, features: Tensor, sample: bool = False) -> list[int]:
+        """Return the labels of one utterance [frames, mels], by the likeliest arc at every step, or a random one."""
         device = features.device
         encoded, _ = self.encoder(features[None], torch.tensor([len(features)], device=device))
         predicted, state = self.predictor(torch.tensor([[BLANK]], device=device))
@@ -120,6 +120,8 @@ class Transducer(nn.Module):
         frame = stalled = 0
         while frame < encoded.shape[1]:
             logits = self.join(encoded[:, frame : frame + 1], predicted).flatten()
+            if sample:  # With Gumbel noise added, the largest logit is a draw from the softmax.
+                logits = logits - torch.empty_like(logits).exponential_().log()
             label = int(logits[: self.classes].argmax())
             advance = self.durations[int(logits[self.classes :].argmax())] if self.durations else 0
             if label != BLANK:

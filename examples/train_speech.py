@@ -10,19 +10,21 @@ The loss and the decoder are in speech_model.py, and the readers in speech_data.
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import random
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from pickle import UnpicklingError
 
 import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
 from speech_data import MELS, Corpus, DataError, load, log_mel, masked
 from speech_model import BLANK, Batch, Transducer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
@@ -43,11 +45,11 @@ def collate(features: list[Tensor], texts: list[str], alphabet: list[str], devic
     )
 
 
-def train(model: Transducer, corpus: Corpus, device: torch.device, args: argparse.Namespace) -> list[float]:
-    """Return each step's loss per label, over all ranks."""
+def train(model: nn.Module, corpus: Corpus, device: torch.device, args: argparse.Namespace) -> list[float]:
+    """The model returns the sum of a batch's losses. Return each step's loss per label, over all ranks."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     wrapped = DistributedDataParallel(model) if ranks > 1 else model
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.98), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate, betas=(0.9, 0.98), weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1 - step / args.steps))
     rng = random.Random(f"{args.seed} {rank}")
     losses = []
@@ -82,17 +84,19 @@ def edit_distance(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
     return row[-1]
 
 
-def evaluate(model: Transducer, corpus: Corpus, device: torch.device, path: Path) -> None:
+def evaluate(
+    decode: Callable[[Tensor], list[int]], corpus: Corpus, device: torch.device, path: Path, remark: str = ""
+) -> None:
     errors = words = 0
     lines = ["reference\thypothesis\n"]
     for utterance in tqdm(corpus.held_out, "decoding", unit="utterance"):
-        heard = "".join(corpus.alphabet[label] for label in model.decode(log_mel(utterance).to(device)))
+        heard = "".join(corpus.alphabet[label] for label in decode(log_mel(utterance).to(device)))
         errors += edit_distance(utterance.text.split(), heard.split())
         words += len(utterance.text.split())
         lines.append(f"{utterance.text}\t{heard}\n")
     path.write_text("".join(lines), encoding="utf-8")
     rate = f"{errors / words:.2%}" if words else "undefined"
-    print(f"Word error rate: {rate} ({errors} errors in {words} held-out words)")
+    print(f"Word error rate: {rate} ({errors} errors in {words} held-out words) {remark}".rstrip())
 
 
 def save_losses(losses: list[float], folder: Path) -> None:
@@ -115,24 +119,52 @@ def save_alignment(model: Transducer, corpus: Corpus, device: torch.device, path
     figure.savefig(path)
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, help="a Free Spoken Digit Dataset folder, or a JSON-lines manifest")
-    parser.add_argument("--topology", choices=TOPOLOGIES, default="regular", help="default: regular")
-    parser.add_argument(
-        "--loss", choices=["fused", "plain", "pruned", "torchaudio"], default="fused", help="default: fused"
-    )
-    parser.add_argument("--steps", type=int, help="default: 1200, or 300 without --data")
-    parser.add_argument("--batch-size", type=int, default=16, help="utterances per step and process; default: 16")
-    parser.add_argument("--seed", type=int, default=0, help="default: 0")
-    parser.add_argument("--output", type=Path, default=Path("runs/speech"), help="default: runs/speech")
+def report(model: Transducer, losses: list[float], corpus: Corpus, device: torch.device, folder: Path) -> None:
+    save_model(model, corpus, folder)
+    save_losses(losses, folder)
+    evaluate(model.eval().decode, corpus, device, folder / "transcripts.tsv")
+    save_alignment(model, corpus, device, folder / "alignment.png")
+
+
+def save_model(model: Transducer, corpus: Corpus, folder: Path) -> None:
+    topology = next(name for name, topology in TOPOLOGIES.items() if topology == model.topology)
+    settings = {"alphabet": corpus.alphabet, "topology": topology, "loss": model.loss, "width": model.width}
+    torch.save({**settings, "state": model.state_dict()}, folder / "model.pt")
+
+
+def load_model(folder: Path, corpus: Corpus) -> Transducer:
+    try:
+        saved = torch.load(folder / "model.pt", map_location="cpu")
+    except (OSError, EOFError, RuntimeError, UnpicklingError) as error:
+        raise DataError(f"{folder} must be the --output of train_speech.py, with its model.pt: {error}") from None
+    if saved["alphabet"] != corpus.alphabet:
+        raise DataError(f"the model in {folder} has other characters than this data. Give the --data that trained it.")
+    model = Transducer(MELS, len(corpus.alphabet), TOPOLOGIES[saved["topology"]], saved["loss"], saved["width"])
+    model.load_state_dict(saved["state"])
+    return model
+
+
+def common_options(
+    description: str, output: str, steps: int | None = None, batch_size: int = 16, learning_rate: float = 3e-3
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--data", type=Path, help="a Free Spoken Digit Dataset folder, or a JSON-lines manifest")
+    add("--steps", type=int, default=steps, help=f"default: {steps or '1200, or 300 without --data'}")
+    add("--batch-size", type=int, default=batch_size, help="utterances per step and process; default: %(default)s")
+    add("--learning-rate", type=float, default=learning_rate, help="default: %(default)s")
+    add("--seed", type=int, default=0, help="default: %(default)s")
+    add("--output", type=Path, default=Path(output), help="default: %(default)s")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     args = parser.parse_args()
     if args.steps is None:
         args.steps = 1200 if args.data else 300
-    if min(args.steps, args.batch_size) < 1:
-        parser.error("--steps and --batch-size must be at least 1")
-    if args.loss == "torchaudio" and args.topology != "regular":
-        parser.error("torchaudio's loss has only the regular topology")
+    for name, least in {"steps": 1, "batch_size": 1, "learning_rate": 0, "width": 2, "weight": 0, "draws": 1}.items():
+        if not least <= getattr(args, name, least) < math.inf:
+            parser.error(f"--{name.replace('_', '-')} must be a number of at least {least}; got {getattr(args, name)}")
     try:
         args.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -140,14 +172,25 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def choose_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    return device
+
+
 def main() -> None:
-    args = parse_arguments()
+    parser = common_options(__doc__, output="runs/speech")
+    add = parser.add_argument
+    add("--topology", choices=TOPOLOGIES, default="regular", help="default: %(default)s")
+    add("--loss", choices=["fused", "plain", "pruned", "torchaudio"], default="fused", help="default: %(default)s")
+    add("--width", type=int, default=96, help="of the encoder and the joiner; default: %(default)s")
+    args = parse(parser)
+    if args.loss == "torchaudio" and args.topology != "regular":
+        parser.error("torchaudio's loss has only the regular topology")
     start = time.perf_counter()
-    corpus = load(args.data)
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
+    corpus, device = load(args.data), choose_device()
     if dist.is_torchelastic_launched():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     first = not dist.is_initialized() or dist.get_rank() == 0
@@ -155,16 +198,14 @@ def main() -> None:
         print(f"Training on {device} with the {args.loss} loss and the {args.topology} topology", flush=True)
 
     torch.manual_seed(args.seed)
-    model = Transducer(MELS, len(corpus.alphabet), TOPOLOGIES[args.topology], args.loss).to(device)
+    model = Transducer(MELS, len(corpus.alphabet), TOPOLOGIES[args.topology], args.loss, args.width).to(device)
     losses = train(model, corpus, device, args)
     if dist.is_initialized():
         dist.destroy_process_group()
 
     if first:
-        save_losses(losses, args.output)
-        evaluate(model.eval(), corpus, device, args.output / "transcripts.tsv")
-        save_alignment(model, corpus, device, args.output / "alignment.png")
-        print(f"Took {time.perf_counter() - start:.0f} s. The losses, transcripts and pictures are in {args.output}")
+        report(model, losses, corpus, device, args.output)
+        print(f"Took {time.perf_counter() - start:.0f} s. The model and its results are in {args.output}")
 
 
 if __name__ == "__main__":

@@ -163,9 +163,64 @@ def test_recogniser_follows_torchaudios_losses(run):
     np.testing.assert_allclose(np.loadtxt("fused/losses.txt"), np.loadtxt("torchaudio/losses.txt"), rtol=0.01)
 
 
-def test_recogniser_learns_to_decode(run):
-    output = run("train_speech.py", "--topology", "tdt", "--steps", 200, "--batch-size", 6)
-    assert float(re.search(r"Word error rate: ([\d.]+)%", output)[1]) < 20
+def error_rates(output):
+    return [float(rate) for rate in re.findall(r"Word error rate: ([\d.]+)%", output)]
+
+
+def test_recogniser_learns_to_decode_and_can_be_tuned_on_word_errors(run):
+    (trained,) = error_rates(run("train_speech.py", "--topology", "tdt", "--steps", 200, "--batch-size", 6))
+    before, *others = error_rates(run("train_on_word_errors.py", "runs/speech", "--steps", 3, "--draws", 1))
+    assert before == trained and len(others) == 3 and max(trained, *others) < 20
+    old, new = (torch.load(f"runs/{name}/model.pt")["state"]["output.weight"] for name in ("speech", "word_errors"))
+    assert 0 < (new - old).abs().max() < 1e-3
+
+
+def test_a_student_adds_its_divergence_to_its_own_loss(run):
+    short = "--steps", 3, "--batch-size", 2
+    run("train_speech.py", *short, "--topology", "tdt", "--loss", "pruned", "--width", 16, "--output", "teacher")
+    run("train_speech.py", *short, "--topology", "tdt", "--width", 8, "--output", "alone")
+    for weight in (0, 2):
+        run("distil.py", "teacher", *short, "--width", 8, "--weight", weight, "--output", weight)
+    alone, untaught, taught = (np.loadtxt(f"{name}/losses.txt") for name in ("alone", 0, 2))
+    np.testing.assert_allclose(untaught, alone, rtol=1e-5)
+    assert (taught > 1.01 * alone).all()
+
+    write_audio("a.wav")
+    Path("m.jsonl").write_text(f"{entry()}\n{entry()}")
+    with pytest.raises(SystemExit, match="teacher has other characters than this data"):
+        run("distil.py", "teacher", "--data", "m.jsonl")
+    with pytest.raises(SystemExit, match=r"absent must be the --output of train_speech\.py"):
+        run("distil.py", "absent")
+
+
+def test_the_rescorer_weighs_and_chooses_by_the_losses_on_stored_logits(monkeypatch):
+    example, alphabet = importlib.import_module("train_on_word_errors"), ["<blank>", " ", "a", "b"]
+    torch.manual_seed(0)
+    model, features = example.Transducer(4, 4, "regular", "plain", 8), [torch.randn(9, 4), torch.randn(5, 4)]
+    said, heard, errors = ["a b", "b"], [["a", "a b", "ab", ""], ["b b", "a a"]], [[1, 0, 2, 2], [1, 2]]
+    lists = {len(x): [[*map(alphabet.index, text)] for text in texts] for x, texts in zip(features, heard, strict=True)}
+    rescorer = example.Rescorer(model, alphabet, draws=3)
+    monkeypatch.setattr(rescorer, "search", lambda features: lists[len(features)])
+
+    def batch(features, texts):
+        return importlib.import_module("train_speech").collate(features, texts, alphabet, "cpu")
+
+    expected = example.OWN_WEIGHT * model(batch(features, said))
+    for frames, texts, counts in zip(features, heard, errors, strict=True):
+        losses = torch.stack([model(batch([frames], [text])) for text in texts])
+        expected = expected + (-losses).softmax(0) @ torch.tensor(counts).float()
+        assert rescorer.decode(frames) == lists[len(frames)][losses.argmin()]
+    totals = rescorer(batch(features, said)), expected
+    torch.testing.assert_close(*([total, *torch.autograd.grad(total, [*model.parameters()])] for total in totals))
+
+
+def test_sampled_decoding_draws_from_the_softmax():
+    torch.manual_seed(0)
+    model = importlib.import_module("speech_model").Transducer(4, 3, "regular", "fused", 4)
+    chances = torch.tensor([0.5, 0.4, 0.1])
+    model.output.load_state_dict({"weight": torch.zeros_like(model.output.weight), "bias": chances.log()})
+    labels = model.decode(torch.zeros(4000, 4), sample=True)  # 1,000 frames, each of which ends on a blank.
+    assert [labels.count(1), labels.count(2)] == pytest.approx([800, 200], rel=0.2)
 
 
 def test_recogniser_runs_under_torchrun():
