@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic
 
@@ -28,8 +29,9 @@ AlignPieces = Callable[[Mapping[str, Array], bool], Mapping[str, Array]]
 
 
 def rough_bytes(problem: Problem) -> int:
-    """The logits of one utterance's rough path, and the copy that a backend may make of them."""
-    return 2 * 4 * problem.max_frames * min(ROUGH_CLASSES, problem.tokens, problem.max_labels + 1)
+    """One utterance's rough path: its logits, their scores, the kept levels and the levels of one stretch."""
+    classes = min(ROUGH_CLASSES, problem.tokens, problem.max_labels + 1)
+    return 2 * 4 * problem.max_frames * (classes + math.isqrt(problem.max_labels))
 
 
 class Search(Generic[Array, Lattice]):
