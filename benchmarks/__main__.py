@@ -93,7 +93,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     except ImportError as error:
         parser.error(f"--lengths needs pandas, so pip install pandas: {error}")
     except (OSError, ValueError, csv.Error) as error:
-        form = "Line 1 must be the header frames,tokens, and each other line must hold those two counts."
+        form = "The first row must be the header frames,tokens, and each other row must hold those two counts."
         parser.error(f"cannot use --lengths {options.lengths}: {error}. {form}")
     try:
         options.runs = [json.loads(path.read_text()) for path in options.chart_from or ()]
