@@ -3,8 +3,8 @@
     python examples/align_recording.py talk.flac talk.txt
     python examples/finetune_parakeet.py --data runs/aligned/talk.jsonl
 
-It writes talk.ctm, talk.srt and talk.jsonl. Text that seems never to be spoken is left out of the last two, and goes
-to talk.rejected.jsonl.
+It writes talk.ctm, talk.srt and talk.jsonl. Text that seems never to be spoken is left out of the last two. It goes
+to talk.rejected.jsonl, as do segments that score badly.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def read_transcript(path: Path, encoding: str) -> str:
         sys.exit(f"error: cannot read {path}: {error}")
     except UnicodeError as error:
         sys.exit(f"error: {path} is not {encoding} text ({error}). {advice}")
-    if "\0" in text or text.startswith("{\\rtf"):
+    if "\0" in text or "\x1b" in text or text.startswith("{\\rtf"):  # UTF-16, a terminal's colours, or rich text.
         sys.exit(f"error: {path} is not plain {encoding} text. {advice}")
     return text
 
@@ -62,10 +62,16 @@ def load_model(name: str) -> tuple[Any, Any]:
     return AutoModel.from_pretrained(name), AutoProcessor.from_pretrained(name)
 
 
-def text_of(words: list[Word]) -> str:
-    """With a space wherever the transcript has any."""
+def text_of(words: list[Word], spelled: bool = False) -> str:
+    """As it was written, or as the model spells it, with a space wherever the transcript has any."""
     spaces = [" " * (a.offset + len(a.text) < b.offset) for a, b in itertools.pairwise(words)]
-    return "".join(word.text + space for word, space in zip(words, [*spaces, ""], strict=True))
+    forms = [word.spelling if spelled else word.text for word in words]
+    return " ".join("".join(form + space for form, space in zip(forms, [*spaces, ""], strict=True)).split())
+
+
+def scores_of(words: list[Word]) -> list[float]:
+    """Without punctuation that stands alone."""
+    return [max(word.score, LOWEST_SCORE) for word in words if word.end > word.start or word.score < 0]
 
 
 def sentences(words: list[Word]) -> Iterator[list[Word]]:
@@ -108,7 +114,7 @@ def subtitles(passages: list[list[Word]]) -> str:
         short = words[-1].end - words[0].start <= SUBTITLE_SECONDS and len(text_of(words)) <= 2 * LINE_WIDTH
         return short and len(lines(words)) <= 2
 
-    parts = (part for passage in passages for part in cut_to_fit(passage, fits))
+    parts = (part for passage in passages for part in cut_to_fit(passage, fits) if scores_of(part))
     cues = [
         srt.Subtitle(
             number,
@@ -131,12 +137,13 @@ def segments(passages: list[list[Word]], audio: Path, seconds: float) -> Iterato
     limits = [0, *((a[-1].end + b[0].start) / 2 for a, b in itertools.pairwise(parts)), seconds]
     for words, (earliest, latest) in zip(parts, itertools.pairwise(limits), strict=True):
         start, end = max(words[0].start - MARGIN_SECONDS, earliest), min(words[-1].end + MARGIN_SECONDS, latest)
-        scores = [max(word.score, LOWEST_SCORE) for word in words]
+        scores = scores_of(words) or [LOWEST_SCORE]
         yield {
             "audio_filepath": str(audio.resolve()),
             "offset": round(start, 3),
             "duration": round(round(end, 3) - round(start, 3), 3),
-            "text": text_of(words),
+            "text": text_of(words, spelled=True),  # A curly quote would teach the model to write <unk>.
+            "written_text": text_of(words),
             "score": round(statistics.fmean(scores), 3),
             "min_score": round(min(scores), 3),
             "spoken": words[0].spoken,
@@ -152,8 +159,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--language", help="for a model that is told the language")
     parser.add_argument("--encoding", default="utf-8-sig", help="the transcript's; default: UTF-8")
-    parser.add_argument("--min-score", type=float, default=-math.inf, help="also reject segments that score less")
-    parser.add_argument("--keep-unspoken", action="store_true", help="keep text that seems never to be spoken")
+    parser.add_argument("--min-score", type=float, default=-2.5, help="of a segment that is kept; default: %(default)s")
+    parser.add_argument(
+        "--keep-all", action="store_true", help="keep text that scores less, or seems never to be spoken"
+    )
     parser.add_argument("--output", type=Path, default=Path("runs/aligned"), help="a folder; default: %(default)s")
     return parser.parse_args()
 
@@ -190,12 +199,13 @@ def main() -> None:
     passages = list(sentences(words))
     kept, rejected = [], []
     for entry in segments(passages, args.audio, len(samples) / rate):
-        usable = SHORTEST_SECONDS <= entry["duration"] <= SEGMENT_SECONDS and entry["score"] >= args.min_score
+        usable = SHORTEST_SECONDS <= entry["duration"] <= SEGMENT_SECONDS and entry["text"]
+        trusted = args.keep_all or (entry["spoken"] and entry["score"] >= args.min_score)
         line = json.dumps(entry, ensure_ascii=False) + "\n"
-        (kept if usable and (entry["spoken"] or args.keep_unspoken) else rejected).append(line)
+        (kept if usable and trusted else rejected).append(line)
     contents = {
         "ctm": ctm(words, args.audio.stem),
-        "srt": subtitles([passage for passage in passages if passage[0].spoken or args.keep_unspoken]),
+        "srt": subtitles([passage for passage in passages if passage[0].spoken or args.keep_all]),
         "jsonl": "".join(kept),
         "rejected.jsonl": "".join(rejected),
     }

@@ -6,14 +6,14 @@ import contextlib
 import functools
 import importlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cupy_rnnt._core.scalars import flag
-from cupy_rnnt.toolkits._mixins import lineage
+from cupy_rnnt.toolkits._fuse import transducers_in
 from cupy_rnnt.toolkits._recording import chunks_of, encode_chunk, read_recording
 from cupy_rnnt.toolkits._stretches import stretches_of
 from cupy_rnnt.toolkits._transcript import Written, has_sound, read_transcript
@@ -21,13 +21,7 @@ from cupy_rnnt.toolkits._transducer import Transducer, read_joiner
 from cupy_rnnt.toolkits._words import Emission, Word, emissions_of, timed_words
 from cupy_rnnt.torch._functional import joint_rnnt_align
 
-# Models are known by name, so that no toolkit is imported. Their subclasses count.
-_MODULES = {
-    "transformers.ParakeetForRNNT": "_align_transformers",
-    "transformers.NemotronAsrStreamingForRNNT": "_align_transformers",
-    "transformers.Nemotron3_5AsrForRNNT": "_align_transformers",
-    "nemo.EncDecRNNTModel": "_align_nemo",
-}
+_ALIGNERS = {"_transformers": "_align_transformers", "_nemo": "_align_nemo"}
 _PIECE_FRAMES = 256
 # What a frame between two words costs at most. With none, a word is taken from speech nearby that the text lacks.
 _GAP_PENALTY = 1.0
@@ -87,16 +81,14 @@ def align(
         bar = functools.partial(tqdm, disable=not progress or recording.seconds <= _QUIET_SECONDS)
         chunks = bar(chunks_of(recording, transducer), "encoding", unit="chunk")
         encoded = torch.cat([encode_chunk(recording, transducer, frames) for frames in chunks], 1)
-        with bar(desc="aligning", total=encoded.shape[1], unit="frame") as aligning:
-            emissions = _emissions(transducer, encoded, written, recording.seconds, aligning.update)
+        emissions = _emissions(transducer, encoded, written, recording.seconds, bar)
     return timed_words(written, emissions, recording.seconds)
 
 
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     """Find the transducer and the class that knows it. Each part's mode and the random state come back."""
-    parts = list(model.modules()) if isinstance(model, nn.Module) else []
-    found = {part: _MODULES[name] for part in parts for name in lineage(part) if name in _MODULES}
+    found = {part: _ALIGNERS[name] for part, name in transducers_in(model).items() if name in _ALIGNERS}
     if len(found) != 1:
         raise TypeError(
             f"model must be one transducer of transformers (Parakeet, Nemotron) or NeMo; got {type(model).__name__}, "
@@ -105,7 +97,7 @@ def _evaluating(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     [(transducer, module)] = found.items()
     kind = importlib.import_module(f"{__package__}.{module}").Transducer
     cards = {parameter.device for parameter in transducer.parameters() if parameter.is_cuda}
-    training = [part for part in parts if part.training]
+    training = [part for part in model.modules() if part.training]
     try:
         for part in training:
             part.training = False
@@ -116,21 +108,17 @@ def _evaluating(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
             part.training = True
 
 
-def _emissions(
-    model: Transducer, encoded: Tensor, written: list[Written], seconds: float, advance: Callable[[int], object]
-) -> list[Emission]:
-    """Each label's place on the best path. ``advance`` is told of the frames that have been aligned."""
-    tokens = [token for word in written for token in word.tokens]
-    labels = torch.tensor([[token.label for token in tokens]])
-    gaps = torch.zeros(1, len(tokens) + 1, dtype=torch.bool)
+def _emissions(model: Transducer, encoded: Tensor, written: list[Written], seconds: float, bar: Any) -> list[Emission]:
+    """Each label's place on the best path."""
+    labels = torch.tensor([[token.label for word in written for token in word.tokens]])
+    gaps = torch.zeros(1, labels.shape[1] + 1, dtype=torch.bool)
     gaps[0, [0, *itertools.accumulate(len(word.tokens) for word in written)]] = True
     joiner = read_joiner(model, encoded, model.predict(labels))
+    stretches = stretches_of(model, encoded, written, bar)
     frames, durations, scores = [], [], []
-    for stretch in stretches_of(model, encoded, tokens):
+    for stretch in bar([one for one in stretches if one.labels.start < one.labels.stop], "aligning", unit="stretch"):
         nodes = slice(stretch.labels.start, stretch.labels.stop + 1)
         own_frames, own_labels = joiner.encoder_out[:, stretch.frames], labels[:, stretch.labels]
-        own_gaps = gaps[:, nodes].clone()
-        own_gaps[0, [0, -1]] = True
         best = joint_rnnt_align(
             own_frames,
             joiner.predictor_out[:, nodes],
@@ -143,19 +131,18 @@ def _emissions(
             activation=joiner.activation,
             topology=model.topology,
             piece_frames=_PIECE_FRAMES,
-            gaps=own_gaps,
+            gaps=gaps[:, nodes],
             gap_penalty=_GAP_PENALTY,
         )
         if best.scores.isnan():
             raise ValueError("The model gives NaN on this recording. Check its weights, or run it in float32.")
         if best.scores.isinf():
             raise ValueError(
-                f"The model has no way to emit the text's {len(tokens)} labels in the recording's {encoded.shape[1]} "
-                "frames. Check that the text is this recording's, and that sample_rate is right."
+                f"The model has no way to emit the text's {labels.shape[1]} labels in the recording's "
+                f"{encoded.shape[1]} frames. Check that the text is this recording's, and sample_rate too."
             )
         assert best.durations is not None and best.label_scores is not None
         frames += (stretch.frames.start + best.frames[0]).tolist()
         durations += best.durations[0].tolist()
         scores += best.label_scores[0].tolist()
-        advance(own_frames.shape[1])
     return emissions_of(frames, durations, scores, model.frame_samples / model.sample_rate, seconds)

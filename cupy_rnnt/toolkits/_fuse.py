@@ -22,6 +22,12 @@ _MODULES = {
 }
 
 
+def transducers_in(model: object) -> dict[nn.Module, str]:
+    """Each with the name of the module that knows it."""
+    parts = model.modules() if isinstance(model, nn.Module) else ()
+    return {part: _MODULES[name] for part in parts for name in lineage(part) if name in _MODULES}
+
+
 def fuse(model: Model) -> Model:
     """Make a model's own training step use the fused loss, and never build the logits. Return the same model.
 
@@ -35,8 +41,7 @@ def fuse(model: Model) -> Model:
     RuntimeError
         This version of the toolkit joins its joiner and its loss in another way.
     """
-    parts = model.modules() if isinstance(model, nn.Module) else ()
-    found = {part: _MODULES[name] for part in parts for name in lineage(part) if name in _MODULES}
+    found = transducers_in(model)
     if not found:
         raise TypeError(
             f"model must be a transducer of transformers, NeMo or ESPnet; got {type(model).__name__}. "

@@ -48,7 +48,10 @@ def read_recording(samples: Any, rate: int) -> Recording:
         raise ValueError(f"sample_rate must be a whole number of hertz, such as 16000; got {rate!r}.")
     if isinstance(samples, Tensor):
         samples = (samples.float() if samples.dtype == torch.bfloat16 else samples).numpy(force=True)
-    array = np.asarray(samples)
+    try:
+        array = np.asarray(samples)
+    except ValueError:  # Its items differ in shape, as (samples, rate) do.
+        array = np.asarray(None)
     if array.dtype.kind not in "fiu" or (array.dtype.kind != "f" and array.itemsize > 4):
         got = array.dtype if isinstance(samples, np.ndarray) else type(samples).__name__
         raise TypeError(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 # What lies between spaces. Control characters, the zero-width space and the byte-order mark count as spaces.
 _RUN = re.compile(r"[^\s\x00-\x1f\x7f\u200b\ufeff]+")
+_LINE_BREAK = re.compile(r"[\n\r\v\f\x85\u2028\u2029]")
 # By the characters' names.
 _UNSPACED_SCRIPTS = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|(HALFWIDTH )?KATAKANA|THAI|LAO|KHMER|MYANMAR|TIBETAN")
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -43,7 +44,9 @@ class Token(NamedTuple):
 class Written(NamedTuple):
     text: str
     offset: int
+    spelling: str
     tokens: list[Token]
+    starts_line: bool = False
 
 
 Tokenize = Callable[[str], list[Token] | None]
@@ -61,6 +64,8 @@ def read_transcript(text: str, tokenize: Tokenize) -> list[Written]:
     first = True
     for run, shouted in zip(runs, _shouted([run[0] for run in runs]), strict=True):
         own = list(_words_of(run[0], run.start(), shouted, first, speller))
+        if words and _LINE_BREAK.search(text, words[-1].offset, run.start()):
+            own[0] = own[0]._replace(starts_line=True)
         first = first and not any(word.tokens for word in own)
         words += own
     return words
@@ -131,18 +136,18 @@ def _words_of(run: str, offset: int, shouted: bool, first: bool, speller: _Spell
     sizes = [len(_PIECE_MARKS.sub("", unit)) for unit in spelled]
     # The pieces cannot be shared out if the tokenizer has changed the text.
     if len(units) == 1 or sum(sizes) != sum(len(token.letters) for token in tokens):
-        yield Written(run, offset, tokens)
+        yield Written(run, offset, "".join(spelled) if tokens else "", tokens)
         return
 
-    remaining, text, own, owed = iter(tokens), "", [], 0
-    for unit, size in zip(units, sizes, strict=True):
-        text, owed = text + unit, owed + size
+    remaining, text, spelling, own, owed = iter(tokens), "", "", [], 0
+    for unit, form, size in zip(units, spelled, sizes, strict=True):
+        text, spelling, owed = text + unit, spelling + form, owed + size
         while owed > 0:
             own.append(next(remaining))
             owed -= len(own[-1].letters)
         if owed == 0:
-            yield Written(text, offset, own)
-            offset, text, own = offset + len(text), "", []
+            yield Written(text, offset, spelling, own)
+            offset, text, spelling, own = offset + len(text), "", "", []
 
 
 def _units(run: str) -> list[str]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 import statistics
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cupy_rnnt.toolkits._transcript import WORD_MARK, Token, Written, has_sound
 
 _SECONDS_A_CHARACTER = 0.5  # The most that a word gets which the model cannot write. A digit takes about this long.
+_FULL_STOPS = ".!?\u2026\u3002\uff01\uff1f"
 _DOUBTFUL_SCORE = -2.5  # A word that scores less speaks for an unspoken passage, and one that scores more against it.
 _MOST_EVIDENCE = 2.5  # What one word can count for.
 _PASSAGE_EVIDENCE = 3.0  # What each end of an unspoken passage needs.
@@ -32,6 +35,8 @@ class Word(NamedTuple):
         False within a passage that scores too badly to be in the recording. Its times then only say where it would be.
     offset : int
         Where ``text`` starts in the transcript.
+    spelling : str
+        As the model was shown it: the nearest that its vocabulary can write, and so the form to train it on.
     """
 
     text: str
@@ -40,6 +45,7 @@ class Word(NamedTuple):
     score: float
     spoken: bool
     offset: int
+    spelling: str
 
 
 class Emission(NamedTuple):
@@ -68,7 +74,7 @@ def timed_words(written: list[Written], emissions: list[Emission], seconds: floa
     placed = _with_the_rest(written, heard, seconds)
     spoken = _spoken([emission and emission.score for emission in heard])
     return [
-        Word(word.text, round(start, 6), round(end, 6), score, was_spoken, word.offset)
+        Word(word.text, round(start, 6), round(end, 6), score, was_spoken, word.offset, word.spelling)
         for word, (start, end, score), was_spoken in zip(written, placed, spoken, strict=True)
     ]
 
@@ -85,7 +91,7 @@ def _heard(tokens: list[Token], emissions: list[Emission]) -> Emission | None:
 
 
 def _with_the_rest(written: list[Written], heard: list[Emission | None], seconds: float) -> list[Emission]:
-    """Words without labels share the time after the word before them, or at the start, before the first word."""
+    """Words without labels go right after the word before them or, if they open something, right before the next."""
     placed: list[Emission] = []
     for missing, group in itertools.groupby(range(len(heard)), lambda index: heard[index] is None):
         indexes = list(group)
@@ -93,14 +99,23 @@ def _with_the_rest(written: list[Written], heard: list[Emission | None], seconds
             placed += filter(None, (heard[index] for index in indexes))
             continue
         following = heard[indexes[-1] + 1] if indexes[-1] + 1 < len(heard) else None
-        earliest, latest = placed[-1].end if placed else 0.0, following.start if following else seconds
+        start, latest = placed[-1].end if placed else 0.0, following.start if following else seconds
         sizes = [sum(map(has_sound, written[index].text)) for index in indexes]
-        pace = min(_SECONDS_A_CHARACTER, (latest - earliest) / max(sum(sizes), 1))
-        start = earliest if placed or not following else max(latest - pace * sum(sizes), earliest)
-        for size in sizes:
+        pace, left = min(_SECONDS_A_CHARACTER, (latest - start) / max(sum(sizes), 1)), sum(sizes)
+        for index, size in zip(indexes, sizes, strict=True):
+            if following and (index == 0 or _opens(written[index], written[index - 1])):
+                start = max(latest - pace * left, start)
             placed.append(Emission(start, min(start + pace * size, latest), -math.inf if size else 0.0))
-            start = placed[-1].end
+            start, left = placed[-1].end, left - size
     return placed
+
+
+def _opens(word: Written, before: Written) -> bool:
+    """A line, a quotation or a sentence."""
+    category = unicodedata.category(word.text[0])
+    closes = category in ("Pe", "Pf") or word.text[0] in _FULL_STOPS
+    after_a_stop = bool(re.search(rf"[{_FULL_STOPS}]\W*$", before.text))
+    return word.starts_line or category in ("Ps", "Pi") or (after_a_stop and not closes)
 
 
 def _spoken(scores: list[float | None]) -> list[bool]:

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import torch
 import transformers
+from parakeets import KINDS
 from vocabularies import converted, sentencepiece_model
 
 FRAME = 1280
@@ -18,13 +19,6 @@ ENCODER = {
     "num_mel_bins": 16,
     "initializer_range": 0.3,
 }
-# The classes' prefixes: the model's, its configuration's, and that of its encoder and its features.
-KINDS = {
-    "RNNT": ("ParakeetForRNNT", "ParakeetRNNT", "Parakeet"),
-    "TDT": ("ParakeetForTDT", "ParakeetTDT", "Parakeet"),
-    "streaming": ("NemotronAsrStreamingForRNNT", "NemotronAsrStreaming", "NemotronAsrStreaming"),
-    "prompted": ("Nemotron3_5AsrForRNNT", "Nemotron3_5Asr", "NemotronAsrStreaming"),
-}
 
 
 @functools.cache
@@ -34,17 +28,18 @@ def tokenizer():
 
 def transducer(kind, encoder=None, **options):
     torch.manual_seed(0)
-    model, config, family = KINDS[kind]
-    made = getattr(transformers, f"{config}Config")(
-        encoder_config=getattr(transformers, f"{family}EncoderConfig")(**ENCODER, **encoder or {}),
+    model, config, encoder_config = (getattr(transformers, name) for name in KINDS[kind])
+    made = config(
+        encoder_config=encoder_config(**ENCODER, **encoder or {}),
         vocab_size=len(tokenizer()),
         blank_token_id=len(tokenizer()) - 1,
         pad_token_id=tokenizer().pad_token_id,
         **{"decoder_hidden_size": 13, "num_decoder_layers": 1, **options},
     )
+    family = encoder_config.__name__.removesuffix("EncoderConfig")
     features = getattr(transformers, f"{family}FeatureExtractor")(feature_size=16)
-    processor = getattr(transformers, f"{config if kind == 'prompted' else family}Processor")(features, tokenizer())
-    return getattr(transformers, model)(made).eval(), processor
+    processor = getattr(transformers, f"{'Nemotron3_5Asr' if kind == 'Prompted' else family}Processor")
+    return model(made).eval(), processor(features, tokenizer())
 
 
 def coded(labels):

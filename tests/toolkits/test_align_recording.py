@@ -12,7 +12,7 @@ import sentencepiece
 import soundfile
 import soxr
 import srt
-from speakers import coded, decoder_of_levels, transducer
+from speakers import coded, decoder_of_levels, tokenizer, transducer
 from vocabularies import ENGLISH, sentencepiece_model
 
 from support import ROOT
@@ -74,9 +74,8 @@ def test_the_three_files_and_training_on_them(run, tmp_path, capsys):
     rejected = manifest(tmp_path / "out/my talk.rejected.jsonl")
     assert [entry["text"] for entry in rejected] == [" ".join(unspoken)] and rejected[0]["score"] < -5
 
-    run("my talk.flac", "talk.txt", "--output", "strict", "--min-score", "0", "--keep-unspoken")
+    run("my talk.flac", "talk.txt", "--output", "strict", "--min-score", "0")
     assert manifest(tmp_path / "strict/my talk.jsonl") == [] and "No segment was kept" in capsys.readouterr().out
-    assert "489" in (tmp_path / "strict/my talk.srt").read_text(encoding="utf-8")
 
     model, _ = transducer("TDT")
     model.generation_config.decoder_start_token_id = model.config.blank_token_id
@@ -87,17 +86,30 @@ def test_the_three_files_and_training_on_them(run, tmp_path, capsys):
 
 
 def test_text_stays_text(run, tmp_path):
-    text = r'<i>one</i> {\an8}two --> "dog" \N &amp; ;; cafe' + "\u0301 東京 \u201cfox\u201d"
-    soundfile.write("a.wav", coded(SPLITTER.encode("ionei an8two dog n amp café fox")), 16000)
+    text = r'<i>one</i> {\an8}two --> "dog" \N &amp; ;; <blank> cafe' + "\u0301 東京 \u201cfox\u201d"
+    soundfile.write("a.wav", coded(SPLITTER.encode("ionei an8two dog n amp blank café fox")), 16000)
     (tmp_path / "a.txt").write_text(text, encoding="utf-16")
-    run("a.wav", "a.txt", "--encoding", "utf-16", "--keep-unspoken")
+    run("a.wav", "a.txt", "--encoding", "utf-16", "--keep-all")
 
     rows = [line.split() for line in (tmp_path / "out/a.ctm").read_text(encoding="utf-8").splitlines()]
     assert [row[4] for row in rows] == text.replace("東京", "東 京").split() and {len(row) for row in rows} == {6}
-    assert " ".join(entry["text"] for entry in manifest(tmp_path / "out/a.jsonl")) == text
+    entries = manifest(tmp_path / "out/a.jsonl")
+    assert " ".join(entry["written_text"] for entry in entries) == text
+    labels = tokenizer().encode(" ".join(entry["text"] for entry in entries))
+    assert len(labels) > 10 and not set(labels) & set(tokenizer().all_special_ids)
     shown = " ".join(cue.content for cue in srt.parse((tmp_path / "out/a.srt").read_text(encoding="utf-8")))
     assert shown.replace("\N{WORD JOINER}", "").split() == text.split()
     assert not re.search(r"</?[a-z]|\{\\|-->|\\N|&amp", shown)
+
+
+@pytest.mark.parametrize(("text", "cues"), [("Stop.", 1), ("* * *", 0), ("the lazy dog " * 5, 0)])
+def test_nothing_is_trained_on_silence(run, tmp_path, text, cues):
+    soundfile.write("a.wav", np.zeros(32000), 16000)
+    (tmp_path / "a.txt").write_text(text)
+    run("a.wav", "a.txt")
+    assert manifest(tmp_path / "out/a.jsonl") == []
+    assert [entry["written_text"] for entry in manifest(tmp_path / "out/a.rejected.jsonl")] == [text.strip()]
+    assert len(list(srt.parse((tmp_path / "out/a.srt").read_text()))) == cues
 
 
 @pytest.mark.parametrize(
@@ -106,6 +118,7 @@ def test_text_stays_text(run, tmp_path):
         ("café".encode("cp1252"), "a.wav a.txt", "a.txt is not utf-8-sig text .* --encoding cp1252"),
         ("dog".encode("utf-16-le"), "a.wav a.txt", "a.txt is not plain"),
         (rb"{\rtf1\ansi dog}", "a.wav a.txt", "a.txt is not plain"),
+        (b"\x1b[32mdog", "a.wav a.txt", "a.txt is not plain"),
         (b"\r\n", "a.wav a.txt", "a.txt holds no words"),
         ("мир".encode(), "a.wav a.txt", "can write none of the text"),
         (b"dog", "a.wav absent.txt", "cannot read absent.txt"),

@@ -8,8 +8,8 @@ import pytest
 import sentencepiece
 import soxr
 import torch
-from parakeets import with_lora
-from speakers import KINDS, MUMBLE, coded, decoder_of_levels, transducer
+from parakeets import KINDS, with_lora
+from speakers import MUMBLE, coded, decoder_of_levels, transducer
 from timing import PLAIN, SAMPLES, TEXT, assert_follow_the_logits, assert_left_alone
 from vocabularies import ENGLISH, sentencepiece_model
 
@@ -38,8 +38,7 @@ def test_words_get_the_times_and_scores_of_the_models_own_logits(kind, lora):
     model = with_lora(model).eval() if lora else model
     words = align(model, SAMPLES, TEXT, processor)
     assert_as_its_logits(words, model, processor)
-    if kind in ("RNNT", "TDT"):
-        assert align(fuse(model), SAMPLES, TEXT, processor) == words
+    assert align(fuse(model), SAMPLES, TEXT, processor) == words
 
 
 def test_a_joiner_that_peft_has_copied():
@@ -50,7 +49,7 @@ def test_a_joiner_that_peft_has_copied():
 
 
 def test_the_language_prompts_a_model_that_takes_one():
-    model, processor = transducer("prompted")
+    model, processor = transducer("Prompted")
     torch.nn.init.normal_(next(model.prompt_projector.parameters()), std=3)
     words = align(model, SAMPLES, TEXT, processor, language="de-DE")
     assert_as_its_logits(words, model, processor, language="de-DE")
@@ -68,7 +67,7 @@ def test_the_model_is_left_as_it_was(lora):
 
 def test_chunks_join_into_what_the_encoder_makes_of_the_whole():
     """This encoder hears less than the chunks' overlap, and its features are not normalised."""
-    model, processor = transducer("streaming", {"sliding_window": 5})
+    model, processor = transducer("Streaming", {"sliding_window": 5})
     processor.default_num_lookahead_tokens = 0
     samples = np.random.default_rng(0).normal(0, 0.1, 65 * 16000 + 700).astype(np.float32)
     model, recording = Transducer(model, processor, None), read_recording(samples, 16000)
@@ -129,6 +128,57 @@ def test_a_long_unspoken_passage_drags_no_words_to_a_frame_that_suits_it(hear, b
     words = hear(coded(labels), " ".join(["489"] * before + first + second + ["67"] * after))
     assert [word.spoken for word in words] == [False] * before + [True] * 9 + [False] * after
     np.testing.assert_allclose([(word.start, word.end) for word in words[before : before + 9]], times, atol=0.081)
+
+
+def test_a_word_that_was_heard_in_part_stays_whole_beside_an_unspoken_passage(hear):
+    labels = [0] * 100
+    times = spoken(["jumps", "over", "the", "lazy", "dog"], labels)
+    words = hear(coded(labels + [0] * 100), "489 " * 20 + "bumps over the lazy dot" + " 67" * 20)
+    np.testing.assert_allclose([(word.start, word.end) for word in words[20:25]], times, atol=0.17)
+
+
+FOX, DOG = "The quick brown fox jumps", "over the lazy dog, she said"
+OTHER = "Version three was published in June"
+BABBLE = " ".join([DOG[::-1]] * 3)
+
+
+@pytest.mark.parametrize(
+    ("said", "text"),
+    [
+        ([f"The {OTHER}", FOX, DOG], [None, FOX, DOG]),
+        ([FOX, OTHER, FOX, DOG], [None, None, FOX, DOG]),
+        ([FOX, DOG, f"{OTHER} said"], [FOX, DOG, None]),
+        ([f"{OTHER} {FOX}.", f"over {BABBLE}", f"{DOG} {FOX}"], [f"{OTHER} {FOX}.", None, f"{DOG} {FOX}"]),
+        (
+            [f"quick brown fox {BABBLE}", f"The quick crown fox jumps {DOG} {OTHER}"],
+            [None, f"{FOX} {DOG} {OTHER}"],
+        ),
+        ([None, None, FOX, DOG], [FOX, "489 " * 20, FOX, DOG]),
+    ],
+    ids=["intro", "teaser", "ending", "missing sentence", "said better in the intro", "title"],
+)
+def test_a_copy_of_some_words_does_not_take_their_place(hear, said, text):
+    labels, expected = [], []
+    for speech, written in zip(said, text, strict=True):
+        times = spoken(speech.split(), labels) if speech else [None] * len(written.split())
+        expected += times if written else []
+        labels += [0] * 5
+    words = hear(coded(labels), " ".join(filter(None, text)))
+    found = [(word.start, word.end) for word, times in zip(words, expected, strict=True) if times]
+    np.testing.assert_allclose(found, list(filter(None, expected)), atol=0.081)
+
+
+@pytest.mark.parametrize(
+    ("text", "opens"),
+    [("fox\n— dog", True), ("fox « dog", True), ("fox. я dog", True), ("fox. » dog", False), ("fox я dog", False)],
+)
+def test_a_word_without_labels_stays_with_its_sentence(hear, text, opens):
+    labels = []
+    spoken([text.split()[0]], labels)
+    labels += [0] * 60
+    spoken(["dog"], labels)
+    fox, word, dog = hear(coded(labels), text)
+    assert (word.start == fox.end, word.end == dog.start) == (not opens, opens)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +246,17 @@ def test_progress_shows_on_long_work_only(hear, capsys):
     assert capsys.readouterr().err == ""
     hear(np.zeros(70 * 16000), "dog")
     shown = capsys.readouterr().err
-    assert all(text in shown for text in ("encoding: 100%", "aligning:   0%", "aligning: 100%"))
+    assert all(text in shown for text in ("encoding: 100%", "decoding: 100%", "aligning: 100%"))
+
+
+def test_matching_text_is_aligned_in_stretches_that_change_no_time(hear, monkeypatch, capsys):
+    monkeypatch.setattr("cupy_rnnt.toolkits._stretches._REST_FRAMES", 300)
+    text, labels = random.Random(0).choices([word for word in ENGLISH.split() if word.isalpha()], k=220), []
+    times = spoken(text, labels)
+    words = hear(coded(labels), " ".join(text))
+    np.testing.assert_allclose([(word.start, word.end) for word in words], times, atol=0.081)
+    stretches = math.ceil(len(labels) / 300)
+    assert stretches > 2 and f"| {stretches}/{stretches} " in capsys.readouterr().err.rpartition("aligning")[-1]
 
 
 @pytest.mark.parametrize(
@@ -207,6 +267,7 @@ def test_progress_shows_on_long_work_only(hear, capsys):
         ({"text": ["one", "two"]}, TypeError, "text must be .* got list"),
         ({"text": "Привет, мир"}, ValueError, "can write none of the text, which starts 'Привет"),
         ({"samples": "talk.wav"}, TypeError, "samples must be an array .* got str"),
+        ({"samples": (SAMPLES, 16000)}, TypeError, "samples must be an array .* got tuple"),
         ({"samples": []}, ValueError, "samples must last at least"),
         ({"samples": np.zeros((200, 80))}, ValueError, r"one recording.* \(200, 80\)"),
         ({"samples": np.r_[SAMPLES[:8000], np.nan]}, ValueError, "NaN or infinity, first at 0.500 s"),

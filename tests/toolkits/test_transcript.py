@@ -56,7 +56,7 @@ def test_numbers_get_the_labels_that_the_model_was_trained_on(read):
 def test_words_stay_as_written_and_are_spelled_as_nearly_as_can_be(read, text, spelled):
     words = read(text)
     assert [word.text for word in words] == text.split()
-    assert spelling(words) == spelled
+    assert spelling(words) == [word.spelling for word in words] == spelled
 
 
 def test_every_kind_of_space_separates(read):
