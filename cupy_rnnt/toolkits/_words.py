@@ -16,7 +16,7 @@ _SECONDS_A_CHARACTER = 0.5  # The most that a word gets which the model cannot w
 _FULL_STOPS = ".!?\u2026\u3002\uff01\uff1f"
 _DOUBTFUL_SCORE = -2.5  # A word that scores less speaks for an unspoken passage, and one that scores more against it.
 _MOST_EVIDENCE = 2.5  # What one word can count for.
-_PASSAGE_EVIDENCE = 3.0  # What each end of an unspoken passage needs.
+_PASSAGE_EVIDENCE = 3.0  # What each end of an unspoken passage needs, unless the text ends there too.
 
 
 class Word(NamedTuple):
@@ -120,13 +120,13 @@ def _opens(word: Written, before: Written) -> bool:
 
 def _spoken(scores: list[float | None]) -> list[bool]:
     """The split into spoken and unspoken passages with the most evidence. One bad word makes no passage."""
-    spoken, unspoken, switches = 0.0, -_PASSAGE_EVIDENCE, []
+    spoken, unspoken, switches = 0.0, 0.0, []
     for score in scores:
         switches.append({True: unspoken - _PASSAGE_EVIDENCE > spoken, False: spoken - _PASSAGE_EVIDENCE > unspoken})
         spoken, unspoken = max(spoken, unspoken - _PASSAGE_EVIDENCE), max(unspoken, spoken - _PASSAGE_EVIDENCE)
         if score is not None:
             unspoken += min(_DOUBTFUL_SCORE - score, _MOST_EVIDENCE)
-    state, states = spoken >= unspoken - _PASSAGE_EVIDENCE, []
+    state, states = spoken >= unspoken, []
     for switched in reversed(switches):
         states.append(state)
         state ^= switched[state]

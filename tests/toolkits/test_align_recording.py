@@ -102,14 +102,14 @@ def test_text_stays_text(run, tmp_path):
     assert not re.search(r"</?[a-z]|\{\\|-->|\\N|&amp", shown)
 
 
-@pytest.mark.parametrize(("text", "cues"), [("Stop.", 1), ("* * *", 0), ("the lazy dog " * 5, 0)])
-def test_nothing_is_trained_on_silence(run, tmp_path, text, cues):
+@pytest.mark.parametrize("text", ["Stop.", "* * *", "the lazy dog " * 5])
+def test_nothing_is_trained_on_silence(run, tmp_path, text):
     soundfile.write("a.wav", np.zeros(32000), 16000)
     (tmp_path / "a.txt").write_text(text)
     run("a.wav", "a.txt")
     assert manifest(tmp_path / "out/a.jsonl") == []
     assert [entry["written_text"] for entry in manifest(tmp_path / "out/a.rejected.jsonl")] == [text.strip()]
-    assert len(list(srt.parse((tmp_path / "out/a.srt").read_text()))) == cues
+    assert (tmp_path / "out/a.srt").read_text() == ""
 
 
 @pytest.mark.parametrize(

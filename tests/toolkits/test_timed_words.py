@@ -221,6 +221,7 @@ def test_silence_and_texts_without_words(hear):
     words = hear(silence, "The quick brown fox jumps over the lazy dog. " * 20)
     assert len(words) == 180 and not any(word.spoken for word in words)
     assert all(0 <= word.start < word.end <= 1 and word.score < -5 for word in words)
+    assert not hear(silence, "Stop.")[0].spoken
     assert hear(silence, "") == hear([], " \r\n") == []
     assert [word[:4] for word in hear(silence, "* …")] == [("*", 0, 0, 0), ("…", 0, 0, 0)]
 
