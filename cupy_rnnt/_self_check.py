@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import os
+import sys
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
@@ -112,6 +114,16 @@ def _rounded(dtype: str) -> list[tuple[Call, list[HostArray]]]:
     return [(call, with_arrays(call._replace(floats=[x.astype(np.float64) for x in call.floats]))) for call in calls]
 
 
+def allows_tf32() -> bool:
+    if any(os.environ.get(name, "") not in ("", "0") for name in ("CUPY_TF32", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")):
+        return True
+    matmul = sys.modules["torch"].backends.cuda.matmul if sys.modules.get("torch") else None
+    # The older flag raises once the newer setting has been used.
+    return bool(
+        matmul and (matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+    )
+
+
 def multiplies_in_tf32(compute: Compute) -> bool:
     """Whether the fused loss is blind to a change in its weights that is too small for TF32, but not for float32."""
     rng = np.random.default_rng(0)
@@ -153,7 +165,7 @@ def faults(compute: Compute, offered: Container[str] = cupy_rnnt.__all__) -> lis
     try:
         if fault := _fault(compute, *_known()):
             found.append(fault)
-        tf32 = multiplies_in_tf32(compute)
+        tf32 = allows_tf32() or multiplies_in_tf32(compute)  # cuBLAS chooses by shape, so one trial may miss it.
         for dtype in _TOLERANCES:
             pairs = [(call, expected) for call, expected in _rounded(dtype) if call.function in offered]
             found += filter(None, (_fault(compute, *pair, tf32) for pair in pairs))

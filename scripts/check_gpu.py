@@ -215,7 +215,8 @@ def _plan(options: argparse.Namespace, scratch: Path) -> list[tuple[list[Part], 
         first_ends = options.seconds * (FIRST_SHARE if options.parts[1:] else 1)
         stages.append(([_proof(name, options, scratch) for name in options.front_ends], PROOFS_SHARE * first_ends))
         rows = "--suite", "joint", "--no-peers", "--only", REHEARSED_ROWS if options.rehearse else HEADLINE_ROWS
-        stages.append(([_benchmark("headline", options, *options.benchmark, *rows)], first_ends))
+        if importlib.util.find_spec("torch"):  # The benchmark runs on it.
+            stages.append(([_benchmark("headline", options, *options.benchmark, *rows)], first_ends))
     share = SHARE_BEFORE_BENCHMARK if "benchmark" in options.parts else 1
     testing = [_pytest(name, options, scratch) for name in options.parts if name in TESTING_PARTS]
     stages.append((testing, first_ends + share * (options.seconds - first_ends)))

@@ -63,6 +63,10 @@ def install(*names: str) -> None:
         if library.losses and _real(name, drop_in, required=not library.stands_in):
             for module, losses in library.losses.items():
                 _replace(importlib.import_module(module), drop_in, losses)
+            for path in library.submodules:  # Where it defines them.
+                if inner := sys.modules.get(f"{name}.{path}"):
+                    defined = [key for key in drop_in.__all__ if callable(vars(inner).get(key))]
+                    vars(inner).update({key: getattr(drop_in, key) for key in defined})
             continue
         if imported := sys.modules.get(name):  # Other modules may hold it.
             _replace(imported, drop_in, None)

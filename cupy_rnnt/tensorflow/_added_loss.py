@@ -1,6 +1,6 @@
 """What a Keras model makes of the loss that the layer adds.
 
-Keras shows a layer neither ``sample_weight`` nor the compiled loss. So three public methods of ``keras.Model`` are
+Keras shows a layer neither ``sample_weight`` nor the compiled loss. So four methods of ``keras.Model`` are
 wrapped once a layer has been made. For a model without the layer they do just what they did.
 """
 
@@ -27,10 +27,16 @@ class LayerCall:
     target_lengths: tf.Tensor
     reduction: str
     zero_infinity: bool
-    recomputed: bool
 
     def __post_init__(self) -> None:
-        self.result = tf.identity(self.losses) if self.reduction == "none" else self.reduced()
+        self.counted = False  # Whether compute_loss has summed the added loss.
+        result = self.losses if self.reduction == "none" else self.reduced()
+        self.result = tf.custom_gradient(lambda result: (tf.identity(result), self._unless_counted))(result)
+
+    def _unless_counted(self, upstream: tf.Tensor) -> tf.Tensor:
+        if self.counted:
+            raise _counted_twice(self)
+        return upstream
 
     def added(self) -> tf.Tensor:
         loss = self.reduced()
@@ -67,18 +73,20 @@ def inform_models_of(layer_type: type) -> None:
             bound.apply_defaults()
             return handler(lambda: method(*bound.args, **bound.kwargs), bound.arguments)
 
-        setattr(tf.keras.Model, name, tf.autograph.experimental.do_not_convert(wrapped))
+        setattr(tf.keras.Model, name, wrapped)
 
     wrap("fit", _keep_weights)
     wrap("evaluate", _keep_weights)
-    wrap("compute_loss", _compute_loss)
+    wrap("_compute_loss", _with_weights)  # Round a subclass's compute_loss, which may read self.losses itself.
+    wrap("compute_loss", lambda proceed, arguments: _with_weights(lambda: _once(proceed, arguments), arguments))
 
 
 def require_weights_kept() -> None:
     """For a new layer. If it is made during ``fit``, Keras has by then dropped weights that came with no ``y``."""
     running = {inspect.unwrap(method).__code__ for method in (tf.keras.Model.fit, tf.keras.Model.evaluate)}
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code in running and frame.f_locals["y"] is None and frame.f_locals["sample_weight"] is not None:
+        given = frame.f_locals if frame.f_code in running else {}
+        if any(given.get(f"{of}y") is None and given.get(f"{of}sample_weight") is not None for of in ("", "val_")):
             raise ValueError(
                 "sample_weight cannot reach an RNNTLoss that is made during fit or evaluate. Make the layer in the "
                 "model's __init__, or call the model once first."
@@ -88,51 +96,88 @@ def require_weights_kept() -> None:
 def _keep_weights(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
     """Keras drops weights that come with no ``y``. So they also stand in for ``y``, which no loss reads."""
     are_arrays = all(hasattr(part, "shape") for part in tf.nest.flatten(arguments["x"]) if part is not None)
-    if are_arrays and arguments["y"] is None:
-        arguments["y"] = arguments["sample_weight"]
+    if are_arrays and arguments["y"] is None and arguments["sample_weight"] is not None:
+        arguments["y"] = _as_targets(arguments["self"], arguments["sample_weight"])
     match arguments.get("validation_data"):
-        case (x, None, weights):
-            arguments["validation_data"] = x, weights, weights
+        case (x, None, weights) if weights is not None:
+            arguments["validation_data"] = x, _as_targets(arguments["self"], weights), weights
     return proceed()
 
 
-def _compute_loss(proceed: Callable[[], tf.Tensor], arguments: dict[str, Any]) -> tf.Tensor:
-    model, replicas = arguments["self"], tf.distribute.get_replica_context()
-    terms, calls = list(model.losses), []
+def _as_targets(model: Any, weights: Any) -> Any:
+    readers = tf.nest.flatten([_compiled(model, name) for name in ("loss", "metrics", "weighted_metrics")])
+    if any(reader is not None for reader in readers):
+        raise ValueError(
+            "y is None beside sample_weight, but the model's compiled loss or metrics need targets. Pass y."
+        )
+    return weights
+
+
+def _with_weights(proceed: Callable[[], tf.Tensor], arguments: dict[str, Any]) -> tf.Tensor:
+    model, outputs, replicas = arguments["self"], arguments["y_pred"], tf.distribute.get_replica_context()
+    if model._losses_override:  # An outer call has weighed them.
+        return proceed()
+    terms = list(model.losses)
     for index, term in enumerate(terms):
         if (call := getattr(term, _NOTE, None)) is None:
             continue
-        if call.recomputed and arguments["training"]:
-            raise ValueError(
-                f"The layer {call.name} runs under tf.recompute_grad or a RematScope, where an added loss has no "
-                "gradient. Make it, and the layers and the model that hold it, outside the scope."
-            )
-        calls.append(call)
-        terms[index] = call.reduced(_weights_for(call, arguments["y_pred"], arguments["sample_weight"]), replicas)
+        weighted = call.reduced(_weights_for(call, outputs, arguments["sample_weight"]), replicas)
+        terms[index] = weighted * _loss_weight(model, call, outputs)
+        setattr(terms[index], _NOTE, call)
+    model._losses_override.extend(terms)  # Keras reads these in place of the layers' own.
+    try:
+        return proceed()
+    finally:
+        model._losses_override.clear()
 
+
+def _once(proceed: Callable[[], tf.Tensor], arguments: dict[str, Any]) -> tf.Tensor:
+    """Refuse a total that depends on the layer's result. An eager step shows that only when it is differentiated."""
+    calls = [getattr(term, _NOTE) for term in arguments["self"].losses if hasattr(term, _NOTE)]
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch([call.result for call in calls])
-        model._losses_override.extend(terms)  # Keras reads these in place of the layers' own.
-        try:
-            total = proceed()
-        finally:
-            model._losses_override.clear()
+        total = proceed()
     for call in calls:
         slope = tape.gradient(total, call.result) if tf.executing_eagerly() else tf.gradients(total, call.result)[0]
         if slope is not None:
-            raise ValueError(
-                f"The model's loss would count {call.name} twice: the layer adds itself, and another loss reads its "
-                "output. Leave loss= out of compile, or in a model with several outputs give this one the loss None."
-            )
+            raise _counted_twice(call)
+        call.counted = True
     return total
+
+
+def _counted_twice(call: LayerCall) -> ValueError:
+    return ValueError(
+        f"The model's loss would count {call.name} twice: the layer adds itself, and another loss reads its "
+        "output. Leave loss= out of compile, or in a model with several outputs give this one the loss None."
+    )
+
+
+def _loss_weight(model: Any, call: LayerCall, outputs: Any) -> float:
+    """The entry of compile's ``loss_weights`` for the layer's result, if that is an output and has one."""
+    weights = _compiled(model, "loss_weights")
+    if tf.nest.is_nested(weights):
+        weights = next(iter(_entries_for(call, outputs, weights)), None)
+    elif not any(output is call.result for output in tf.nest.flatten(outputs)):
+        weights = None
+    return 1.0 if weights is None else float(weights)
+
+
+def _compiled(model: Any, argument: str) -> Any:
+    return model._compile_config.config[argument] if model.compiled else None
 
 
 def _weights_for(call: LayerCall, outputs: Any, weights: Any) -> tf.Tensor | None:
     if weights is None:
         return None
+    if isinstance(weights, (list, tuple)) and not tf.nest.is_nested(outputs) and all(map(_is_scalar, weights)):
+        weights = tf.stack([tf.cast(weight, tf.float64) for weight in weights])  # A plain list, by utterance.
     if tf.nest.is_nested(weights):
-        weights = _entry_for(call, outputs, weights)
-        if weights is None:
+        if not (entries := _entries_for(call, outputs, weights)):
+            raise ValueError(
+                f"sample_weight has several entries, and none is for {call.name}. Make the layer's result an output of "
+                "the model, with the loss None, and give it an entry in y, which is not read, and in sample_weight."
+            )
+        if (weights := entries[0]) is None:
             return None
     weights = tf.cast(weights, tf.float64)
     if weights.shape.rank not in (None, 0, 1) and not weights.shape.is_compatible_with([None, 1]):
@@ -140,14 +185,13 @@ def _weights_for(call: LayerCall, outputs: Any, weights: Any) -> tf.Tensor | Non
     return tf.broadcast_to(tf.reshape(weights, [-1]), tf.shape(call.losses))
 
 
-def _entry_for(call: LayerCall, outputs: Any, weights: Any) -> Any:
-    """Of weights for each of the model's outputs, those for the layer's."""
-    entries = dict(weights) if isinstance(weights, Mapping) else dict(enumerate(weights))
+def _entries_for(call: LayerCall, outputs: Any, given: Any) -> list[Any]:
+    """Of values for each of the model's outputs, those for the layer's: by its name, or by its place."""
+    entries = dict(given) if isinstance(given, Mapping) else dict(enumerate(given))
     named = outputs.items() if isinstance(outputs, Mapping) else enumerate(tf.nest.flatten(outputs))
-    for key in (call.name, *(key for key, output in named if output is call.result)):
-        if key in entries:
-            return entries[key]
-    raise ValueError(
-        f"sample_weight has the entries {list(entries)}, and none is for {call.name}. Make the layer's result an "
-        "output of the model, with the loss None, and give it an entry in y, which is not read, and in sample_weight."
-    )
+    keys = call.name, *(key for key, output in named if output is call.result)
+    return [entries[key] for key in keys if key in entries]
+
+
+def _is_scalar(weight: Any) -> bool:
+    return weight is not None and tf.convert_to_tensor(weight).shape.rank == 0

@@ -62,9 +62,14 @@ class RNNTLoss(tf.keras.layers.Layer):
         target_lengths: AnyArray,
         band_starts: AnyArray | None = None,
     ) -> tf.Tensor:
+        if is_recomputed():
+            raise ValueError(
+                f"The layer {self.name} runs under tf.recompute_grad or a RematScope, where an added loss has no "
+                "gradient. Make it, and the layers and the model that hold it, outside the scope, or call rnnt_loss."
+            )
         each: dict[str, Any] = self._keywords() | {"reduction": "none"}
         losses = rnnt_loss(logits, targets, logit_lengths, target_lengths, band_starts=band_starts, **each)
-        call = LayerCall(self.name, losses, target_lengths, self.reduction, self.zero_infinity, is_recomputed())
+        call = LayerCall(self.name, losses, target_lengths, self.reduction, self.zero_infinity)
         self.add_loss(call.added())
         return call.result
 

@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 
 import cupy_rnnt
 from cupy_rnnt import _self_check
@@ -90,3 +91,15 @@ def test_a_wrong_kernel_is_reported(name, right, wrong, reported):
     found = faults_with(launch)
     assert found
     assert all(reported in fault and " is off by " in fault for fault in found), found
+
+
+def test_a_setting_that_allows_tf32_is_seen(monkeypatch):
+    assert not _self_check.allows_tf32()
+    with monkeypatch.context() as patch:
+        patch.setenv("CUPY_TF32", "1")
+        assert _self_check.allows_tf32()
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert _self_check.allows_tf32()
+    finally:
+        torch.set_float32_matmul_precision("highest")

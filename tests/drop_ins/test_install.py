@@ -83,6 +83,8 @@ from torchaudio.functional import rnnt_loss
 assert (rnnt_loss_pruned, rnnt_loss_smoothed) == (our_k2.rnnt_loss_pruned, our_k2.rnnt_loss_smoothed)
 assert RaggedTensor.__module__ == "k2"
 assert (rnnt_loss, torchaudio.transforms.RNNTLoss) == (ours.rnnt_loss, ours.RNNTLoss)
+from torchaudio.functional.functional import rnnt_loss as defined
+assert defined is ours.rnnt_loss and torchaudio.functional.functional.resample is resample
 assert torchaudio.functional.resample is resample and torchaudio.models.RNNT
 assert warprnnt_numba.RNNTLossNumba is our_numba.RNNTLossNumba
 """

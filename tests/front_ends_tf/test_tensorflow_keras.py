@@ -84,9 +84,10 @@ def test_weights_count_however_they_come(tmp_path):
         model.evaluate(inputs, None, 4, 0, WEIGHTS[:, None]),
         model.evaluate(dataset, verbose=0),
         model.test_on_batch(inputs, sample_weight=WEIGHTS),
+        model.test_on_batch(inputs, sample_weight=WEIGHTS.tolist()),
         *model.fit(inputs, validation_data=(inputs, None, WEIGHTS), verbose=0).history["val_loss"],
     ]
-    assert_close(np.float32(found), np.full(4, weighted("mean")[0]))
+    assert_close(np.float32(found), np.full(5, weighted("mean")[0]))
     assert_close(np.float32(model.evaluate(inputs, verbose=0)), weighted("mean", np.ones(4))[0])
     with pytest.raises(ValueError, match=r"sample_weight for rnnt_loss\w* must be \[B\]"):
         model.test_on_batch(inputs, sample_weight=np.ones((4, 5)))
@@ -101,11 +102,13 @@ def test_a_subclassed_model_that_makes_the_layer_late():
         def call(self, inputs):
             return self.transducer(*inputs)
 
-    models = Late(), Late()
+    models = Late(), Late(), Late()
     for model in models:
         model.compile("sgd")
     with pytest.raises(ValueError, match="sample_weight cannot reach"):
         models[0].evaluate(tuple(BATCH), sample_weight=WEIGHTS, verbose=0)
+    with pytest.raises(ValueError, match="sample_weight cannot reach"):
+        models[2].fit(tuple(BATCH), validation_data=(tuple(BATCH), None, WEIGHTS), verbose=0)
     loss = models[1].evaluate(tuple(BATCH), np.zeros(4), sample_weight=WEIGHTS, verbose=0)
     assert_close(np.float32(loss), weighted("mean")[0])
 
@@ -124,6 +127,11 @@ def test_each_output_has_its_own_weights():
     model.compile("sgd", loss=["mae", None])
     loss = model.evaluate(list(BATCH), [np.ones(4), np.zeros(4)], sample_weight=[np.full(4, 3.0), WEIGHTS], verbose=0)
     assert_close(np.float32(np.ravel(loss)[0]), 3 + weighted("mean")[0])
+    model.compile("sgd", loss=["mae", None], loss_weights=[0.3, 0.7])
+    loss = model.evaluate(list(BATCH), [np.ones(4), np.zeros(4)], verbose=0)
+    assert_close(np.float32(np.ravel(loss)[0]), 0.3 + 0.7 * weighted("mean", np.ones(4))[0])
+    with pytest.raises(ValueError, match="Pass y"):
+        model.evaluate(list(BATCH), sample_weight=[WEIGHTS, WEIGHTS], verbose=0)
     with pytest.raises(ValueError, match="none is for transducer"):
         model.compute_loss(y_pred=model(list(BATCH)), sample_weight={"ctc": WEIGHTS})
 
@@ -138,11 +146,47 @@ def test_a_compiled_loss_that_passes_the_layers_on_is_refused(scale, eagerly):
             run(list(BATCH), np.zeros(4), verbose=0)
 
 
+def test_a_transformed_output_is_refused_when_an_eager_step_trains_on_it():
+    single = make_model(reduction="none")
+    model = keras.Model(single.inputs, 0.7 * single.output)
+    model.compile("sgd", lambda _, loss: loss, run_eagerly=True)
+    with pytest.raises(ValueError, match=r"twice.*Leave loss= out of compile"):
+        model.fit(list(BATCH), np.zeros(4), verbose=0)
+
+
+def test_a_subclass_that_sums_its_own_losses_gets_them_weighted():
+    class Summing(keras.Model):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return keras.ops.sum(self.losses)
+
+    single = make_model()
+    model = Summing(single.inputs, single.output)
+    model.compile("sgd")
+    assert_close(np.float32(model.evaluate(list(BATCH), sample_weight=WEIGHTS, verbose=0)), weighted("mean")[0])
+
+
+def test_the_layer_is_refused_under_recompute_grad_in_a_loop_of_ones_own():
+    layer, logits = RNNTLoss(blank=0), tf.constant(BATCH.logits)
+    with pytest.raises(ValueError, match=r"runs under tf\.recompute_grad"):
+        tf.recompute_grad(lambda logits: layer(logits, *BATCH[1:]))(logits)
+
+
 def test_a_model_without_the_layer_is_left_alone():
+    def clipped(x):
+        if x > 1:  # Only AutoGraph can trace this.
+            x = x * 0
+        return x
+
     RNNTLoss(blank=0)
+    seen = []
+    callback = keras.callbacks.LambdaCallback(on_train_end=lambda _: seen.extend(tf.data.Dataset.range(3).map(clipped)))
     model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
     model.compile("sgd", "mae")
     assert model.evaluate(np.ones((4, 1)), np.zeros((4, 1)), sample_weight=WEIGHTS, verbose=0) == WEIGHTS.mean()
+    model.add(keras.layers.Dense(1))
+    model.compile("sgd", "mae")
+    model.fit(np.ones((4, 1)), np.zeros((4, 1)), callbacks=[callback], verbose=0)
+    assert seen == [0, 1, 0]
 
 
 @pytest.mark.parametrize("reduction", DIVISORS)
@@ -153,12 +197,11 @@ def test_the_layer_reduces_as_the_function_does(reduction):
         np.testing.assert_allclose(RNNTLoss(**options)(*batch), rnnt_loss(*batch, **options), rtol=1e-6)
 
 
-def test_a_rematerialised_layer_is_refused_in_training():
+def test_a_rematerialised_layer_is_refused():
     with keras.RematScope(mode="list_of_layers", layer_names=["transducer"]):
         model = make_model(name="transducer")
     with pytest.raises(ValueError, match=r"transducer runs under.*outside the scope"):
         fit_one_step(model)
-    assert_close(np.float32(model.evaluate(list(BATCH), verbose=0)), weighted("mean", np.ones(4))[0])
 
 
 def test_export_is_refused_for_the_loss_and_works_for_the_network(tmp_path):
