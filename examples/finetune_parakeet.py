@@ -133,7 +133,7 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         processor, model = AutoProcessor.from_pretrained(args.model), ParakeetForTDT.from_pretrained(args.model)
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: cannot load the model {args.model}: {error}")
 
     torch.manual_seed(args.seed)

@@ -40,13 +40,19 @@ def distillation_loss(
     The two share their frames, classes and topology. ``loss`` is the teacher's, and ``transcripts`` are the targets
     and the two lengths.
     """
+    if student.encoded.shape[1] != teacher.encoded.shape[1]:
+        raise ValueError(
+            f"student has {student.encoded.shape[1]} frames, and teacher {teacher.encoded.shape[1]}. "
+            "Give them the same frame rate and padding."
+        )
     durations = len(loss.topology.durations) if isinstance(loss.topology, TDT) else 0
     with torch.no_grad():
         cells, occupancy = loss.occupancy(
             teacher.encoded, teacher.predicted, teacher.output, *transcripts, min_occupancy=min_occupancy
         )
         taught = teacher.log_probs(cells, durations).exp()
-    return (occupancy * functional.kl_div(student.log_probs(cells, durations), taught, reduction="none").sum(1)).sum()
+    learnt = student.log_probs(cells, durations).masked_fill(taught == 0, 0)  # Both may forbid a class with -inf.
+    return (occupancy * functional.kl_div(learnt, taught, reduction="none").sum(1)).sum()
 
 
 class Hypotheses(NamedTuple):
@@ -62,6 +68,10 @@ def hypothesis_losses(loss: JointRNNTLoss, joiner: Joiner, frames: Tensor, hypot
 
     The encoder has run once for each utterance, and the predictor once for each hypothesis.
     """
+    if loss.reduction != "none" or loss.zero_infinity:
+        raise ValueError(
+            f'loss needs reduction="none" and zero_infinity=False; got {loss.reduction!r} and {loss.zero_infinity}.'
+        )
     labels, lengths, utterances = hypotheses
     return loss(joiner.encoded[utterances], joiner.predicted, joiner.output, labels, frames[utterances], lengths)
 

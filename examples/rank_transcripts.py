@@ -40,7 +40,7 @@ def main() -> None:
         raise DataError(f"{args.manifest} has no utterances.")
     try:
         processor, model = AutoProcessor.from_pretrained(args.model), ParakeetForTDT.from_pretrained(args.model)
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: cannot load the model {args.model}: {error}")
     fuse(model.eval().to("cuda" if torch.cuda.is_available() else "cpu"))
 

@@ -137,6 +137,8 @@ def load_model(folder: Path, corpus: Corpus) -> Transducer:
         saved = torch.load(folder / "model.pt", map_location="cpu")
     except (OSError, EOFError, RuntimeError, UnpicklingError) as error:
         raise DataError(f"{folder} must be the --output of train_speech.py, with its model.pt: {error}") from None
+    if not isinstance(saved, dict) or "alphabet" not in saved:
+        raise DataError(f"{folder / 'model.pt'} is another program's. Give the --output of train_speech.py.")
     if saved["alphabet"] != corpus.alphabet:
         raise DataError(f"the model in {folder} has other characters than this data. Give the --data that trained it.")
     model = Transducer(MELS, len(corpus.alphabet), TOPOLOGIES[saved["topology"]], saved["loss"], saved["width"])

@@ -84,6 +84,28 @@ def test_expected_errors_over_lists_of_any_length(name):
     assert_same(expected_errors(losses, errors, utterances), expected, joiner)
 
 
+def test_what_would_give_a_wrong_objective_is_refused():
+    joint = random_joint()
+    joiner, longer = joiner_of(joint), joiner_of(random_joint((9, 3, 4)))
+    with pytest.raises(ValueError, match="student has 9 frames, and teacher 5"):
+        distillation_loss(loss_for("regular"), longer, joiner, *joint[4:])
+    hypotheses = Hypotheses(torch.tensor(joint.targets), torch.tensor(joint.target_lengths), torch.arange(3))
+    for options in ({}, {"reduction": "none", "zero_infinity": True}):
+        loss = JointRNNTLoss(blank=-1, activation="tanh", **options)
+        with pytest.raises(ValueError, match='reduction="none" and zero_infinity=False'):
+            hypothesis_losses(loss, joiner, torch.tensor(joint.logit_lengths), hypotheses)
+
+
+def test_a_class_that_both_models_forbid_adds_nothing_to_the_divergence():
+    def with_bias(bias):
+        joints = random_joint(), random_joint(seed=5)
+        for joint in joints:
+            joint.bias[0], joint.targets[joint.targets == 0] = bias, 1
+        return distillation_loss(loss_for("regular"), *map(joiner_of, joints), *joints[0][4:])
+
+    torch.testing.assert_close(with_bias(-np.inf), with_bias(-60))
+
+
 def test_a_hypothesis_with_no_path_is_never_drawn():
     losses = torch.tensor([1.0, torch.inf, 1.0, torch.inf], requires_grad=True)
     total = expected_errors(losses, torch.tensor([1.0, 9, 2, 7]), torch.tensor([0, 0, 0, 1]))
