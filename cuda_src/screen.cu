@@ -79,7 +79,7 @@ DEVICE real hidden_of_factors(real product_plus_one) {
 // Unless it rounds the hidden layer, it leaves out the dropout's scale.
 template <bool factored, bool drops>
 DEVICE void accumulate(Sums& sums, const Slab& slab, const Joiner& joiner, const unsigned* keys) {
-#pragma unroll 8
+#pragma unroll(sizeof(real) == 4 ? 8 : 2)
     for (int unit = 0; unit < SLAB; ++unit) {
         const Frames frames = slab.encoder[unit][threadIdx.x / SCREEN_POSITIONS];
         const Position position = slab.positions[unit][threadIdx.x % SCREEN_POSITIONS];

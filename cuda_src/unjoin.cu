@@ -88,26 +88,28 @@ unjoin(Joiner joiner, const Stored* __restrict__ d_hidden, real* d_encoder, real
        int utterances, int lanes) {
     __shared__ Found lists[BLOCK / 32][LIST];
     __shared__ int counts[BLOCK / 32];
-    const int rows = BLOCK / lanes;
-    const long long predictor_blocks = ((long long)utterances * joiner.width + rows - 1) / rows;
+    __shared__ Row rows[BLOCK / 32];
+    const int row_count = BLOCK / lanes;
+    const long long predictor_blocks = ((long long)utterances * joiner.width + row_count - 1) / row_count;
     const bool of_predictor = blockIdx.x < predictor_blocks;
     const int own_axis = of_predictor ? joiner.width : joiner.max_frames;
     const int other_axis = of_predictor ? joiner.max_frames : joiner.width;
     real* total = of_predictor ? d_predictor : d_encoder;
     if (!total) return;
 
-    const auto row_at = [&](int slot) {
-        const long long index = (blockIdx.x - (of_predictor ? 0 : predictor_blocks)) * rows + slot;
+    if (threadIdx.x < BLOCK / 32) {
+        const long long index = (blockIdx.x - (of_predictor ? 0 : predictor_blocks)) * row_count + threadIdx.x;
         const int b = first_utterance + int(index / own_axis);
-        const bool exists = slot < rows && b < first_utterance + utterances && !has_no_upstream(joiner, b);
-        return Row{of_predictor, exists, b, int(index % own_axis)};
-    };
+        const bool exists = threadIdx.x < row_count && b < first_utterance + utterances && !has_no_upstream(joiner, b);
+        rows[threadIdx.x] = {of_predictor, exists, b, int(index % own_axis)};
+    }
+    __syncthreads();
     const int warp = threadIdx.x / 32, slot = threadIdx.x / lanes;
-    const Row sought = row_at(warp), row = row_at(slot);
-    const long long offset = ((long long)row.b * own_axis + row.position) * joiner.size;
-    const Stored* own = (of_predictor ? joiner.predictor : joiner.encoder) + offset;
-    const Stored* others = (of_predictor ? joiner.encoder : joiner.predictor) + (long long)row.b * other_axis * joiner.size;
-    const bool aligned = joiner.size % VECTOR == 0 && !(to_boundary(own) | to_boundary(others) | to_boundary(d_hidden));
+    const Row &sought = rows[warp], &row = rows[slot];
+    const auto offset = [&] { return ((long long)row.b * own_axis + row.position) * joiner.size; };
+    const Stored* own = of_predictor ? joiner.predictor : joiner.encoder;
+    const Stored* others = of_predictor ? joiner.encoder : joiner.predictor;
+    const bool aligned = joiner.size % VECTOR == 0 && !(to_boundary(others) | to_boundary(d_hidden));
 
     for (int round = 0; round < joiner.size; round += lanes * VECTOR) {
         Units units = {round + int(threadIdx.x) % lanes * VECTOR};
@@ -124,12 +126,13 @@ unjoin(Joiner joiner, const Stored* __restrict__ d_hidden, real* d_encoder, real
             if (!has_cells) {
 #pragma unroll
                 for (int j = 0; j < VECTOR; ++j) {
-                    units.inputs[j] = units.first + j < joiner.size ? widen(own[units.first + j]) : 0;
+                    units.inputs[j] = units.first + j < joiner.size ? widen(own[offset() + units.first + j]) : 0;
                     units.multipliers[j] = drops(joiner) ? multiplier_of(joiner, units.first + j) : 0;
                 }
             }
             has_cells = true;
-            const Stored *terms = d_hidden + units.first, *addends = others + units.first;
+            const Stored* terms = d_hidden + units.first;
+            const Stored* addends = others + (long long)row.b * other_axis * joiner.size + units.first;
             if (!aligned) units.add<false, true>(joiner, terms, addends, lists[slot], counts[slot]);
             else if (drops(joiner)) units.add<true, true>(joiner, terms, addends, lists[slot], counts[slot]);
             else units.add<true, false>(joiner, terms, addends, lists[slot], counts[slot]);
@@ -138,6 +141,6 @@ unjoin(Joiner joiner, const Stored* __restrict__ d_hidden, real* d_encoder, real
         const real scale = real(joiner.keep_scale) * (joiner.side_scales ? joiner.side_scales[row.b] : 1);
 #pragma unroll
         for (int j = 0; j < VECTOR; ++j)
-            if (units.first + j < joiner.size) total[offset + units.first + j] += units.sums[j] * scale;
+            if (units.first + j < joiner.size) total[offset() + units.first + j] += units.sums[j] * scale;
     }
 }

@@ -210,6 +210,7 @@ def every_call(inputs):
     losses.rnnt_occupancy(packed(inputs), *transcripts, blank=-1)
     losses.rnnt_occupancy(logits[:, :, :3], *transcripts, blank=-1, band_starts=starts)
     losses.ctc_align(inputs[0], *transcripts, blank=-1)
+    losses.joint_rnnt_occupancy(*inputs, blank=-1, activation="tanh")
     losses.joint_rnnt_align(*inputs, blank=-1, activation="tanh")
     losses.joint_rnnt_align(*inputs, blank=-1, activation="tanh", gaps=gaps_of(inputs), piece_frames=3)
     model = {name: tensor.detach() for name, tensor in zip(MODEL, inputs, strict=False)}

@@ -24,6 +24,7 @@ def fused(backend, joint, **options):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.filterwarnings("ignore:In CPU autocast")
 def test_autocast_to_float32_is_full_precision(torch_backend, dtype):
     joint = random_joint(size=32, dtype=dtype)
     with torch_backend.autocast(torch.float32):
