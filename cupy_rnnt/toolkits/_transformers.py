@@ -29,12 +29,12 @@ def fuse(model: Any) -> None:
     _accumulation.prepare_trainers()  # One may exist already.
 
 
-def _loss(module: RNNTLoss, logits: Tensor, *transcripts: Tensor) -> Tensor:
+def _loss(module: RNNTLoss, logits: Tensor, labels: Tensor, frames: Tensor, counts: Tensor) -> Tensor:
     if logits.dim() == 3:  # With no labels at all, the model has squeezed that axis away.
         logits = logits.unsqueeze(2)
     # A device map may leave them on the first GPU, and the logits on the last. Empty labels come as floats.
-    loss: Tensor = module(logits, *(tensor.to(logits.device, torch.int64) for tensor in transcripts))
-    return loss
+    loss: Tensor = module(logits, *(tensor.to(logits.device, torch.int64) for tensor in (labels, frames, counts)))
+    return _accumulation.weighed(loss, str(module.reduction), counts)
 
 
 def rnnt_loss(
@@ -126,9 +126,9 @@ class Model(Mixin):
 
     accepts_loss_kwargs = _accumulation.Declined()
 
-    def forward(self, *args: Any, accumulated: _accumulation.Step | None = None, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(super().forward).bind(*args, **kwargs).arguments if args else kwargs
-        if (labels := given.get("labels")) is None:
+        if given.get("labels") is None:
             return _with_logits(super().forward(*args, **kwargs), stored)
         _fuse_parts(self)
         if _joint_of(self) is Joint:
@@ -139,9 +139,6 @@ class Model(Mixin):
                 output = super().forward(*args, **kwargs)
             finally:
                 _REDUCTION.reset(token)
-        if accumulated:
-            reduction = kwargs.get("reduction") or _defaults(self.loss_function)["reduction"]
-            output = _with_loss_times(output, accumulated.share(reduction, self.transducer_label_counts(labels)))
         # In evaluation they stay, and cost nothing unless a metric reads them.
         return _with_logits(output, lambda _: None) if self.training or torch.is_grad_enabled() else output
 
@@ -161,13 +158,6 @@ def _with_logits(output: Any, replace: Any) -> Any:
         return tuple(item for item in items if item is not None)
     if isinstance(getattr(output, "logits", None), Deferred):
         return dataclasses.replace(output, logits=replace(output.logits))
-    return output
-
-
-def _with_loss_times(output: Any, share: Tensor) -> Any:
-    if isinstance(output, tuple):
-        return output[0] * share.to(output[0]), *output[1:]
-    output["loss"] = output["loss"] * share.to(output["loss"])
     return output
 
 

@@ -17,6 +17,7 @@ from cupy_rnnt.torch._devices import has_kernels
 from cupy_rnnt.torch._forms import Form, whole_lattice
 from cupy_rnnt.torch._functional import Integers, joint_rnnt_loss, rnnt_loss
 from cupy_rnnt.torch._hidden import Hidden
+from cupy_rnnt.torch._history import same_graph
 from cupy_rnnt.torch._linked import hidden_of, take_as_fused
 from cupy_rnnt.torch._unfused import Unfusable, warn_once
 
@@ -35,6 +36,7 @@ class FusedInputs(NamedTuple):
     weight: Tensor
     bias: Tensor
     adapter_weight: Tensor | None  # For the hidden layer after ``lora_dropout``.
+    autocast: torch.dtype | None
 
 
 def is_plain(layer: nn.Module) -> bool:
@@ -114,7 +116,7 @@ def _lattice_form(logits: Deferred) -> Form:
 
 def _weights(form: Form) -> tuple[Tensor, Tensor, Tensor | None]:
     """They keep their precision, unless their type is what chooses a GPU's matmuls."""
-    chooses = has_kernels(form.rows) and not form.hidden.autocast
+    chooses = has_kernels(form.rows) and not form.autocast
     return form.weights(form.dtype if chooses else torch.promote_types(form.dtype, torch.float32))
 
 
@@ -136,7 +138,7 @@ def _deferred_loss(logits: Deferred, transcripts: tuple[Any, Any, Any], options:
         return loss_of(stored(logits), *transcripts, **options)
     model, adapter_weight = inputs[:4], inputs.adapter_weight
     options = {**options, "activation": hidden.activation, "dropout": hidden.dropout, "seed": hidden.seed}
-    with torch.autocast(hidden.device.type, hidden.autocast, enabled=hidden.autocast is not None):
+    with torch.autocast(hidden.device.type, inputs.autocast, enabled=inputs.autocast is not None):
         if adapter_weight is None:
             return joint_rnnt_loss(*model, *transcripts, **options)
         return joint_rnnt_loss_with_adapter(*model, adapter_weight, hidden.adapter_dropout, *transcripts, **options)
@@ -155,7 +157,7 @@ def fused_inputs(logits: Tensor) -> FusedInputs | None:
         return None
     take_as_fused(logits)
     weights = _weights(form._replace(rows=form.rows.to(hidden.device)))
-    return FusedInputs(hidden.encoder_out[:, : form.shape[1]], hidden.predictor_out, *weights)
+    return FusedInputs(hidden.encoder_out[:, : form.shape[1]], hidden.predictor_out, *weights, form.autocast)
 
 
 def same_layer(first: Tensor, second: Tensor) -> bool:
@@ -166,7 +168,9 @@ def same_layer(first: Tensor, second: Tensor) -> bool:
         one, other = _lattice_form(first), _lattice_form(second)
     except Unfusable:
         return False
-    return one.rows.shape == other.rows.shape and torch.equal(one.rows, other.rows)
+    if one.rows.requires_grad and (one.hidden.is_sharded or _private.has_saving_hooks()):
+        return False  # What their graphs have saved cannot be read now.
+    return torch.equal(one.rows, other.rows) and same_graph(one.rows, other.rows)
 
 
 def over(logits: Tensor, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:

@@ -11,14 +11,14 @@ import contextlib
 import functools
 import math
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cupy_rnnt.torch import _callers, _linked, _private
-from cupy_rnnt.torch._forms import Form, Layout, Move, NotAffine, moved_strides, require
+from cupy_rnnt.torch._forms import Form, Layout, Move, NotAffine, moved_strides, on_shadows, require
 from cupy_rnnt.torch._history import replaced, tensors_in
 from cupy_rnnt.torch._linked import Linked, Shared, hidden_of, own_form
 from cupy_rnnt.torch._rules import FLOATS, RULES, Rule, put
@@ -31,13 +31,15 @@ Keywords = dict[str, Any]
 _READS = {
     "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride", "is_contiguous", "dtype",
     "element_size", "is_floating_point", "is_complex", "device", "get_device", "is_cuda", "is_cpu", "is_meta", "is_mps",
-    "is_xpu", "layout", "is_nested", "is_sparse", "is_quantized", "is_leaf", "requires_grad", "_base", "__hash__",
+    "is_xpu", "layout", "is_nested", "is_sparse", "is_quantized",
 }
+_OWN_READS = {"is_leaf", "requires_grad", "_base", "__hash__"}
 _MAKERS = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "clone", "contiguous"}
 _MOVES = {
     "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose",
-    "swapaxes", "movedim", "t", "T", "mT", "narrow", "select", "split", "chunk", "__getitem__",
+    "swapaxes", "movedim", "t", "T", "mT", "narrow", "select", "split", "chunk", "tensor_split", "unbind",
+    "expand", "expand_as", "__getitem__",
 }
 # fmt: on
 _BUILT_IN = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
@@ -98,13 +100,16 @@ def log_softmax(logits: Tensor) -> Tensor:
 @_private.untraced
 def _apply(function: Any, args: Arguments, kwargs: Keywords) -> Any:
     name, tensors = _name_of(function), _deferred_in((args, kwargs))
-    needs_only_a_type = name in _MAKERS or (name in ("to", "type_as") and not isinstance(args[0], Deferred))
     with _private.without_subclasses():
         if name == "requires_grad" and _callers.is_sharder() and _linked.is_affine(args[0]):
             return bool(_trained_parts(args[0]))
-        if name in _READS or not tensors:
+        if name in _READS:  # The values may have changed their shape in place.
+            args = _replaced(
+                args, lambda tensor: tensor.made if tensor.shared.exposed and tensor.made is not None else tensor
+            )
+        if name in _READS or name in _OWN_READS or not tensors:
             return function(*args, **kwargs)
-        if all([_linked.is_affine(tensor) for tensor in tensors]) and not needs_only_a_type:
+        if all([_linked.is_affine(tensor) for tensor in tensors]):
             with contextlib.suppress(*_UNKNOWN), _linked.own_graph():
                 result = _without_values(function, name, args, kwargs)
                 # What a sharder or a quantised product did cannot be done again, nor can a draw.
@@ -113,7 +118,10 @@ def _apply(function: Any, args: Arguments, kwargs: Keywords) -> Any:
                     _linked.remember(made, function if can_repeat else None, (args, kwargs))
                 return result
     # From here, other tensor subclasses among the arguments have their say.
-    if needs_only_a_type:
+    is_model = len(tensors) == 1 and not (args and isinstance(args[0], Deferred))  # For another tensor to be like.
+    if name.endswith("_as") and name in _MOVES and is_model:
+        return getattr(args[0], name.removesuffix("_as"))(tensors[0].shape)
+    if (name in ("to", "type_as") and is_model) or (name in _MAKERS and len(tensors) == 1 and not is_model):
         args, kwargs = _replaced((args, kwargs), _empty_like)
         return function(*args, **kwargs)
     return _with_values(function, name or getattr(function, "__name__", "a script"), args, kwargs)
@@ -126,6 +134,9 @@ def _with_values(function: Any, name: str, args: Arguments, kwargs: Keywords) ->
         values = {id(tensor): _linked.values_of(tensor, name, unseen) for tensor in tensors}
     if name in ("register_hook", "retain_grad") and not _callers.is_sharder():
         tensors[0].shared.ancestry.add_hook()
+    if function in (torch.autograd.grad, torch.autograd.backward):
+        for tensor in _deferred_in((args[1:2], kwargs.get("inputs"))):
+            tensor.shared.ancestry.add_hook()
     changes = [tensor.shared.changes for tensor in tensors]
     args, kwargs = _replaced((args, kwargs), lambda tensor: values[id(tensor)])
     result = function(*args, **kwargs)
@@ -134,7 +145,8 @@ def _with_values(function: Any, name: str, args: Arguments, kwargs: Keywords) ->
             with _private.without_subclasses():
                 _linked.expose(tensor)
         if result is values[id(tensor)] and _is_in_place(name):
-            result = tensor
+            with _private.without_subclasses():
+                result = tensor if result.shape == tensor.shape else result
     return result
 
 
@@ -165,6 +177,8 @@ def _without_values(function: Any, name: str, args: Arguments, kwargs: Keywords)
     require(not in_function)
     if name == "detach" and not trains:
         return _view(first, lambda array: array)
+    if name == "requires_grad_" and trains and all([*args[1:], *kwargs.values()]):
+        return first
     if name == "__setitem__":
         return _set(*args)
     if name in _MOVES and args[0] is first and (name != "__getitem__" or _is_basic(args[1])):
@@ -221,28 +235,19 @@ def _move(function: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
         moved = function(array, *rest, **kwargs)
         return moved if part is None else moved[part]
 
-    with _on_shadows():
+    with on_shadows():
         parts = move(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
     if isinstance(parts, Tensor):
         return _view(tensor, move)
     return tuple(_view(tensor, functools.partial(move, part=part)) for part in range(len(parts)))
 
 
-@contextlib.contextmanager
-def _on_shadows() -> Iterator[None]:
-    """Profilers should not count them, and inference mode would not say which are views."""
-    with torch.inference_mode(False), _private.without_dispatch_modes():
-        yield
-
-
 def _view(tensor: Deferred, move: Move) -> Deferred:
-    with _on_shadows():
-        layout = tensor.view_layout.moved(move, tensor.dtype)
-        strides = moved_strides(tensor.shape, tensor.stride(), move)
+    strides = moved_strides(tensor.shape, tensor.stride(), move)
     if strides is None:
         require(not tensor.shared.normalised)
-        return defer(tensor.shared.form.part(layout).alone())
-    return _derived(tensor, move, layout, strides, tensor.dtype)
+        return defer(own_form(tensor).moved(move))
+    return _derived(tensor, move, tensor.view_layout.moved(move, tensor.dtype), strides, tensor.dtype)
 
 
 def _derived(parent: Deferred, move: Move, layout: Layout, strides: Sequence[int], dtype: torch.dtype) -> Deferred:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -61,16 +62,23 @@ class Layout(NamedTuple):
 
     def moved(self, move: Move, dtype: torch.dtype) -> Layout:
         """PyTorch works out the view, on two tensors that have no memory."""
-        views = [move(shadow(self.shape, steps, dtype)) for steps in (self.cells, self.channels)]
+        with on_shadows():
+            views = [move(shadow(self.shape, steps, dtype)) for steps in (self.cells, self.channels)]
         shape = tuple(views[0].shape)
         cells, channels = (
             Steps(tuple(s * (n > 1) for s, n in zip(view.stride(), shape, strict=True)), int(view.storage_offset()))
             for view in views
         )
-        # A reshape that mixes cells with channels has to copy, which leaves no stride at 0.
-        mixed = any(first and second for first, second in zip(cells.strides, channels.strides, strict=True))
-        require(not mixed and views[0].dtype == dtype and math.prod(shape))
+        # A reshape that mixes cells with channels, or puts either in another order, has to copy.
+        require(all(map(_private.is_view, views)) and views[0].dtype == dtype and math.prod(shape))
         return Layout(shape, cells, channels)
+
+
+@contextlib.contextmanager
+def on_shadows() -> Iterator[None]:
+    """Profilers should not count them, and inference mode would not say which are views."""
+    with torch.inference_mode(False), _private.without_dispatch_modes():
+        yield
 
 
 def shadow(shape: Sequence[int], steps: Steps, dtype: torch.dtype) -> Tensor:
@@ -80,8 +88,9 @@ def shadow(shape: Sequence[int], steps: Steps, dtype: torch.dtype) -> Tensor:
 
 def moved_strides(shape: Sequence[int], strides: Sequence[int], move: Move) -> tuple[int, ...] | None:
     """The strides that a stored array would have after the move, or None if it would be copied."""
-    whole = torch.empty_strided(shape, strides, device="meta")
-    view = move(whole)
+    with on_shadows():
+        whole = torch.empty_strided(shape, strides, device="meta")
+        view = move(whole)
     return view.stride() if view is whole or _private.is_view(view) else None
 
 
@@ -97,6 +106,7 @@ class Form(NamedTuple):
     layout: Layout
     dtype: torch.dtype
     is_hidden: bool = False  # The map is the identity.
+    autocasts: frozenset[torch.dtype | None] = frozenset()  # Under which its products ran.
 
     @classmethod
     def of(cls, hidden: Hidden) -> Form:
@@ -107,6 +117,17 @@ class Form(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.layout.shape
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        """For the fused matmuls. A layer may turn it off, for precision."""
+        autocasts = self.autocasts or {self.hidden.autocast}
+        return next(iter(autocasts)) if len(autocasts) == 1 else None
+
+    def moved(self, move: Move) -> Form:
+        """A moved copy."""
+        whole = self.alone()
+        return whole.part(whole.layout.moved(move, self.dtype)).alone()
 
     def with_rows(self, count: int) -> Tensor:
         """The rows, with an adapter's weight of zero if that is what ``count`` asks for."""
@@ -122,7 +143,7 @@ class Form(NamedTuple):
         strides, offset = layout.channels
         view = rows.as_strided((len(rows), *layout.cell_shape), (outputs, *strides), rows.storage_offset() + offset)
         whole = layout.shape[-1:] == (outputs,) and math.prod(layout.cell_shape) == outputs and strides[-1] == 1
-        return Form(self.hidden, view, layout, self.dtype, self.is_hidden and whole)
+        return self._replace(rows=view, layout=layout, is_hidden=self.is_hidden and whole)
 
     def alone(self) -> Form:
         """The same array, as all of a map's outputs."""

@@ -1,8 +1,8 @@
 """How a deferred tensor came from others, so that its values can pass through theirs, as they would unfused.
 
 A form leads straight to the hidden layer, so a gradient that takes it passes no tensor on the way. That matters only
-to a hook on one of those, which may be added at any time. So values are made by running the operation again wherever
-its operands are as they were, and a hook that would be passed by is an error.
+to a hook on one of those, which may be added at any time. So values are made by running the operation again, on
+copies of its constants, and a hook that would be passed by is an error.
 """
 
 from __future__ import annotations
@@ -11,7 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+from cupy_rnnt.torch import _private
 
 
 @dataclass(eq=False)
@@ -38,8 +41,8 @@ class Ancestry:
     def _check(self) -> None:
         if self.has_hook and self.is_passed_by:
             raise RuntimeError(
-                "register_hook or retain_grad was called on a tensor of the joiner after it had been used, and the "
-                "fused joiner has no gradient to give it. Call that as soon as the tensor is made."
+                "register_hook, retain_grad or autograd.grad asks for the gradient of a tensor in the joiner after it "
+                "has been used, and the fused joiner has none to give. Call its retain_grad() as soon as it is made."
             )
 
 
@@ -47,7 +50,7 @@ class Recipe(NamedTuple):
     function: Callable[..., Any]
     arguments: Any  # The positional ones, and the keywords.
     autocast: Any  # The type, or None.
-    stamps: list[Any]  # Of the tensors among the arguments.
+    changes: list[int]  # How often each deferred argument had been changed in place.
 
 
 def tensors_in(value: Any, kind: type = Tensor) -> Iterator[Any]:
@@ -62,8 +65,37 @@ def replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """The same arguments, with something else for each tensor of this kind."""
     if isinstance(value, kind):
         return replace(value)
-    if not list(tensors_in(value, kind)):
-        return value
     if isinstance(value, dict):
         return {key: replaced(item, kind, replace) for key, item in value.items()}
-    return (list if isinstance(value, list) else tuple)(replaced(item, kind, replace) for item in value)
+    if isinstance(value, list) or (isinstance(value, tuple) and not isinstance(value, torch.Size)):
+        return (list if isinstance(value, list) else tuple)(replaced(item, kind, replace) for item in value)
+    return value
+
+
+def same_graph(first: Tensor, second: Tensor) -> bool:
+    """Whether a gradient given to either would reach the same parameters in the same way."""
+    pairs: list[tuple[Any, Any]] = [(first.grad_fn, second.grad_fn)]
+    seen = set()
+    while pairs:
+        one, other = pair = pairs.pop()
+        if one is other or pair in seen:
+            continue
+        seen.add(pair)
+        is_opaque = isinstance(one, torch.autograd.function.FunctionCtx)  # A custom function may keep anything.
+        if type(one) is not type(other) or is_opaque or not 0 < len(one.next_functions) == len(other.next_functions):
+            return False
+        if not _same(_private.saved_by(one), _private.saved_by(other)):
+            return False
+        for (node, output), (other_node, other_output) in zip(one.next_functions, other.next_functions, strict=True):
+            if output != other_output:
+                return False
+            pairs.append((node, other_node))
+    return True
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return first is second or (type(first) is type(second) and torch.equal(first, second))
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return bool(first == second)

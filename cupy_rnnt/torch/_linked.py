@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -36,6 +37,7 @@ class Shared:
     first_version: int = 0  # Of the values.
     ancestry: Ancestry = field(default_factory=Ancestry)
     recipe: Recipe | None = None
+    dependents: list[weakref.ref[Linked]] = field(default_factory=list)  # Its views, and what was made from them.
 
     @property
     def changes(self) -> int:
@@ -48,6 +50,7 @@ class Linked(Tensor):
     view_layout: Layout
     moves: tuple[Move, ...]  # From the shared array to this view of it.
     parent: Linked | None
+    made: Tensor | None  # Its values. A view keeps its own, which may have a hook.
     node: Any  # Its ``grad_fn``, unless a custom autograd function has returned it since.
     node_changes: int  # The changes in place that the node knows of.
     adopt: Callable[[Any], None] | None  # Gets the node of the function that is about to return it, if that is known.
@@ -60,6 +63,7 @@ def new(kind: type[Kind], shared: Shared, layout: Layout, strides: Sequence[int]
     """It is yet to be linked."""
     tensor: Kind = _private.without_values(kind, layout.shape, strides, dtype=dtype, device=shared.form.rows.device)
     tensor.shared, tensor.view_layout, tensor.moves, tensor.parent, tensor.adopt = shared, layout, (), None, None
+    tensor.made = None
     return tensor
 
 
@@ -125,36 +129,41 @@ def values_of(tensor: Linked, operation: str | None, unseen: bool = False) -> Te
     if unseen and not shared.exposed:
         shared.ancestry.pass_parents_by()
     with _for_later():
-        if shared.values is None:
-            shared.values = _first_values(shared, operation)
-            shared.first_version, shared.recipe = _private.version(shared.values), None
-        values = _moved(tensor.moves, shared.values)
+        values = _made(tensor)
         if is_taken_over(tensor):
-            values = _Fill.apply(tensor, values.detach())
+            values = tensor.made = _Fill.apply(tensor, values.detach())
             tensor.shared, tensor.moves, tensor.parent = Shared(shared.form, values=values, exposed=True), (), None
             tensor.node, tensor.node_changes = tensor.grad_fn, tensor.shared.changes
+        # Whoever gets these values may change them unseen, as through ``.data``.
+        while shared.dependents:
+            if (dependent := shared.dependents.pop()()) is not None:
+                _made(dependent)
         return values
 
 
-def _first_values(shared: Shared, operation: str | None) -> Tensor:
+def _made(tensor: Linked) -> Tensor:
+    shared = tensor.shared
+    if tensor.made is None and tensor.parent is not None:
+        tensor.made = tensor.moves[-1](_made(tensor.parent))
+    elif tensor.made is None:
+        tensor.made = shared.values = _first_values(shared)
+        shared.first_version, shared.recipe = _private.version(shared.values), None
+    return tensor.made
+
+
+def _first_values(shared: Shared) -> Tensor:
     hidden, recipe = shared.form.hidden, shared.recipe
-    if recipe is None or hidden.is_sharded or recipe.stamps != _stamps(recipe.arguments):
+    if recipe is None or hidden.is_sharded or recipe.changes != _changes(recipe.arguments):
         shared.ancestry.pass_parents_by()
         return _evaluate(shared.form, shared.normalised, hidden.encoder_out, hidden.predictor_out)
-    args, kwargs = replaced(recipe.arguments, Linked, lambda operand: values_of(operand, operation))
+    args, kwargs = replaced(recipe.arguments, Linked, _made)
     with torch.autocast(shared.form.rows.device.type, recipe.autocast, enabled=recipe.autocast is not None):
         values: Tensor = recipe.function(*args, **kwargs)
     return values.contiguous()
 
 
-def _stamps(arguments: Any) -> list[Any]:
-    """They differ once a tensor has been changed, or freed as a sharded weight is."""
-    return [
-        tensor.shared.changes
-        if isinstance(tensor, Linked)
-        else (tensor.shape, tensor.untyped_storage().data_ptr(), tensor.is_inference() or _private.version(tensor))
-        for tensor in tensors_in(arguments)
-    ]
+def _changes(arguments: Any) -> list[int]:
+    return [tensor.shared.changes for tensor in tensors_in(arguments, Linked)]
 
 
 def remember(result: Linked, function: Callable[..., Any] | None, arguments: Any) -> None:
@@ -162,8 +171,14 @@ def remember(result: Linked, function: Callable[..., Any] | None, arguments: Any
     shared = result.shared
     operands = [operand.shared for operand in tensors_in(arguments, Linked)]
     shared.ancestry.parents += [operand.ancestry for operand in operands if operand is not shared]
-    if function and hidden_of(result).trains and torch.is_grad_enabled() and shared not in operands:
-        shared.recipe = Recipe(function, arguments, autocast_type(shared.form.rows.device), _stamps(arguments))
+    if result.parent is not None:
+        shared.dependents.append(weakref.ref(result))
+    elif function and hidden_of(result).trains and torch.is_grad_enabled() and shared not in operands:
+        # An optimizer or a running mean may change a constant without PyTorch counting it.
+        copies = replaced(arguments, Tensor, lambda given: given if isinstance(given, Linked) else given.clone())
+        shared.recipe = Recipe(function, copies, autocast_type(shared.form.rows.device), _changes(arguments))
+        for operand in operands:
+            operand.dependents.append(weakref.ref(result))
 
 
 def take_as_fused(tensor: Linked) -> None:
@@ -197,8 +212,8 @@ def link(tensor: Linked) -> None:
         return _moved(moves, _evaluate(form._replace(rows=rows), normalised, encoder_out, predictor_out))
 
     make: Callable[..., Tensor]
-    if shared.exposed and shared.values is not None:
-        make, inputs = functools.partial(_moved, moves), [shared.values]
+    if shared.exposed:
+        make, inputs = Tensor.clone, [_made(tensor)]
     else:
         make, inputs = from_form, [form.rows, hidden.encoder_out, hidden.predictor_out]
     if torch.is_grad_enabled() and any(given.requires_grad for given in inputs):

@@ -22,6 +22,7 @@ _wrapper: Any = getattr(Tensor, "_make_wrapper_subclass", None)
 _forward_mode_enabled: Any = getattr(torch._C, "_is_fwd_grad_enabled", None)
 _backward_pass: Any = getattr(torch._C, "_current_graph_task_id", None)
 _saving_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+_refuse_pointer: Any = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
 without_subclasses: Any = getattr(torch._C, "DisableTorchFunctionSubclass", None)
 without_dispatch_modes: Any = getattr(torch._C, "_DisableTorchDispatch", contextlib.nullcontext)
 
@@ -44,12 +45,14 @@ def may_have_dispatch_mode() -> bool:
 
 
 def can_defer() -> bool:
-    return all((_wrapper, _forward_mode_enabled, _backward_pass, _saving_hooks, without_subclasses))
+    return all((_wrapper, _forward_mode_enabled, _backward_pass, _saving_hooks, _refuse_pointer, without_subclasses))
 
 
 def without_values(cls: type, shape: Sequence[int], strides: Sequence[int], **kind: Any) -> Any:
     """A tensor of this class that has no memory."""
-    return _wrapper(cls, shape, strides=strides, **kind)
+    tensor = _wrapper(cls, shape, strides=strides, **kind)
+    _refuse_pointer(tensor)  # Or DLPack and extensions would be handed a null pointer.
+    return tensor
 
 
 def in_autograd_function() -> bool:
@@ -74,6 +77,11 @@ def version(tensor: Tensor) -> int:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
+
+
+def saved_by(node: Any) -> list[Any]:
+    """The tensors and numbers that one of PyTorch's own autograd nodes keeps for backward."""
+    return [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
 
 
 def hooks_of(module: torch.nn.Module) -> Iterable[Any]:

@@ -8,6 +8,7 @@ not name is a ``TypeError``, which counts as unknown too.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import string
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from torch.nn import functional
 
 from cupy_rnnt.torch import _private
 from cupy_rnnt.torch._forms import Form, Layout, Steps, require
+from cupy_rnnt.torch._hidden import autocast_type
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Rule = Callable[..., Form]
@@ -70,7 +72,13 @@ def _map(operation: Callable[..., Tensor], *operands: Any, layout: Layout | None
     for axis, size in layout.cell_axes.items():
         require(shape[axis] == 1)  # Or a constant differs from cell to cell.
         shape[axis] = size
-    return Form(first.hidden, rows, Layout.of(shape, layout.cells), dtype)
+    autocasts = frozenset().union(*(form.autocasts for form in forms))
+    return Form(first.hidden, rows, Layout.of(shape, layout.cells), dtype, autocasts=autocasts)
+
+
+def _product(operation: Callable[..., Tensor], *operands: Any, layout: Layout | None = None) -> Form:
+    form = _map(operation, *operands, layout=layout)
+    return form._replace(autocasts=form.autocasts | {autocast_type(form.rows.device)})
 
 
 def _without_rows(value: Any) -> Any:
@@ -95,11 +103,47 @@ def _each(operation: Callable[..., Tensor], *operands: Any) -> Form:
     """An operation on single entries. Its constants must be the same for all cells."""
     values = [operand.value if isinstance(operand, Added) else operand for operand in operands]
     form = next(value for value in values if isinstance(value, Form))
-    for constant in values:
-        if isinstance(constant, Tensor):
-            require(constant.dim() <= len(form.shape))
-            require(all(constant.shape[axis] == 1 for axis in form.layout.cell_axes if -axis <= constant.dim()))
-    return _map(operation, *operands)
+    narrowed = [_for_one_cell(value, form) for value in values]
+    return _map(
+        operation, *(Added(new) if isinstance(old, Added) else new for old, new in zip(operands, narrowed, strict=True))
+    )
+
+
+def _for_one_cell(constant: Any, form: Form) -> Any:
+    if isinstance(constant, Tensor):
+        require(constant.dim() <= len(form.shape))
+        for axis, size in form.layout.cell_axes.items():
+            if -axis <= constant.dim() and constant.shape[axis] != 1:
+                require(constant.shape[axis] == size and not constant.stride(axis))  # It was expanded.
+                require(constant.grad_fn or not constant.requires_grad)  # Or each entry has a gradient of its own.
+                constant = constant.narrow(axis, 0, 1)
+    return constant
+
+
+def _filled(input: Form, shape: Sequence[int], entry: Tensor) -> Form:
+    """An array of this shape, over the cells of ``input``, that has one value everywhere."""
+    require(len(shape) == len(input.shape) and entry.dtype in FLOATS and not entry.requires_grad and math.prod(shape))
+    require(input.layout.cell_axes and all(shape[axis] == size for axis, size in input.layout.cell_axes.items()))
+    layout = Layout.of(shape, input.layout.cells)
+    wide = torch.promote_types(entry.dtype, torch.float32)
+    rows = entry.new_zeros((1 + input.hidden.width, *layout.cell_shape), dtype=wide)
+    rows[0] = entry
+    return Form(input.hidden, rows, layout, entry.dtype)
+
+
+def _filled_like(value: float) -> Rule:
+    def rule(input: Form, *, dtype: Any = None, device: Any = None) -> Form:
+        return _new_filled(value)(input, input.shape, dtype=dtype, device=device)
+
+    return rule
+
+
+def _new_filled(value: float) -> Rule:
+    def rule(input: Form, *size: Any, dtype: Any = None, device: Any = None) -> Form:
+        entry = torch.full((), value, dtype=dtype or input.dtype, device=device or input.rows.device)
+        return _filled(input, size if isinstance(size[0], int) else size[0], entry)
+
+    return rule
 
 
 def _add(input: Any, other: Any, *, alpha: float = 1) -> Form:
@@ -111,7 +155,7 @@ def _sub(input: Any, other: Any, *, alpha: float = 1) -> Form:
 
 
 def _mul(input: Any, other: Any) -> Form:
-    require(not (isinstance(input, Form) and isinstance(other, Form)))
+    require(isinstance(input, Form) != isinstance(other, Form))
     return _each(operator.mul, input, other)
 
 
@@ -145,11 +189,19 @@ def linear(input: Form, weight: Tensor, bias: Any = None) -> Form:
             return weight.T.reshape(*rows.shape[:-1], -1)
         return functional.linear(rows, weight, bias)
 
-    return _map(product, input, weight, Added(bias))
+    return _product(product, input, weight, Added(bias))
 
 
-def _matmul(input: Form, other: Tensor) -> Form:
-    _constants(other)
+def _last_two_swapped(view: Tensor) -> Tensor:
+    return view.mT
+
+
+def _matmul(input: Any, other: Any) -> Form:
+    if isinstance(other, Form):  # A weight on the left, of columns that each hold one cell.
+        require(input.dim() == 2)
+        return linear(other.moved(_last_two_swapped), input).moved(_last_two_swapped)
+    if other.dim() == 1:
+        return linear(input, other[None]).moved(lambda view: view.squeeze(-1))
     require(other.dim() == 2)
     return linear(input, other.T)
 
@@ -168,12 +220,16 @@ def _convolution(function: Callable[..., Tensor]) -> Rule:
         _constants(weight, bias)
         _channel_axis(input, 1)
         steps, margins = ({value} if isinstance(value, int | str) else set(value) for value in (stride, padding))
-        require(weight.dim() == len(input.shape) and set(weight.shape[2:]) == steps == {1} and margins == {0})
+        require(
+            weight.dim() == len(input.shape)
+            and set(weight.shape[2:]) == steps == {1}
+            and margins <= {0, "same", "valid"}
+        )
 
         def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return torch.unflatten(function(rows.flatten(0, 1), weight, bias, groups=groups), 0, rows.shape[:2])
 
-        return _map(product, input, weight, Added(bias))
+        return _product(product, input, weight, Added(bias))
 
     return rule
 
@@ -194,13 +250,40 @@ def _einsum(equation: str, *operands: Any) -> Form:
     cells = Steps(tuple(strides.get(letter, 0) for letter in result), form.layout.cells.offset)
     terms[place] = extra + own
     operation = functools.partial(torch.einsum, f"{','.join(terms)}->{extra}{result}")
-    return _map(operation, *operands, layout=Layout.of(shape, cells))
+    return _product(operation, *operands, layout=Layout.of(shape, cells))
 
 
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Form:
     require(all(isinstance(tensor, Form) for tensor in tensors))
     axis = _channel_axis(tensors[0], dim)
     return _map(lambda *parts: torch.cat(parts, axis), *tensors)
+
+
+def _stack(tensors: Sequence[Form], dim: int = 0) -> Form:
+    return _cat([form.moved(lambda view: view.unsqueeze(dim)) for form in tensors], dim)
+
+
+def _tensordot(input: Form, other: Tensor, dims: Any, out: None = None) -> Form:
+    _constants(other)
+    (own,), (theirs,) = ([-1], [0]) if dims == 1 else dims
+    require(out is None and _channel_axis(input, own) == -1)
+    return linear(input, other.movedim(theirs, -1))
+
+
+def _into(function: Callable[..., Tensor]) -> Rule:
+    def rule(input: Form, dim: int, index: Tensor, source: Form) -> Form:
+        _constants(index)
+        require(isinstance(source, Form))
+        axis = _channel_axis(input, dim)
+        return _map(lambda rows, part: function(rows, axis, index, part), input, source)
+
+    return rule
+
+
+def _repeat(input: Form, *counts: Any) -> Form:
+    counts = counts if isinstance(counts[0], int) else tuple(counts[0])
+    require(len(counts) == len(input.shape))
+    return _map(lambda rows: rows.repeat(1, *counts), input)
 
 
 def _along(function: Callable[..., Tensor], input: Form, dim: Any, *rest: Any) -> Form:
@@ -212,7 +295,7 @@ def _along(function: Callable[..., Tensor], input: Form, dim: Any, *rest: Any) -
 def _reduction(function: Callable[..., Tensor]) -> Rule:
     def rule(input: Form, dim: Any, keepdim: bool = False) -> Form:
         kept = _along(lambda rows, axis: function(rows, axis, keepdim=True), input, dim)
-        return kept if keepdim else kept.part(kept.layout.moved(lambda view: view.squeeze(dim), kept.dtype)).alone()
+        return kept if keepdim else kept.moved(lambda view: view.squeeze(dim))
 
     return rule
 
@@ -296,6 +379,9 @@ RULES: dict[str, Rule] = {
     "subtract": _sub,
     "__rsub__": lambda input, other: _add(_mul(input, -1), other),
     "neg": lambda input: _mul(input, -1),
+    "positive": lambda input: input,
+    "addcmul": lambda input, first, second, value=1: _add(input, _mul(first, second), alpha=value),
+    "lerp": lambda input, end, weight: _add(_mul(_sub(end, input), weight), input),
     "mul": _mul,
     "multiply": _mul,
     "div": _div,
@@ -308,12 +394,27 @@ RULES: dict[str, Rule] = {
     "zero": lambda input: _copy(input, 0),
     "linear": linear,
     "matmul": _matmul,
+    "linalg_matmul": _matmul,
+    "tensordot": _tensordot,
     "mm": _matmul,
     "addmm": _addmm,
     "conv1d": _convolution(functional.conv1d),
     "conv2d": _convolution(functional.conv2d),
     "einsum": _einsum,
     "cat": _cat,
+    "stack": _stack,
+    "repeat": _repeat,
+    "repeat_interleave": lambda input, repeats, dim: _along(
+        lambda rows, axis: rows.repeat_interleave(repeats, axis), input, dim
+    ),
+    "index_add": _into(torch.index_add),
+    "index_copy": _into(torch.index_copy),
+    "zeros_like": _filled_like(0),
+    "ones_like": _filled_like(1),
+    "full_like": lambda input, fill_value, **kind: _filled_like(fill_value)(input, **kind),
+    "new_zeros": _new_filled(0),
+    "new_ones": _new_filled(1),
+    "new_full": lambda input, size, fill_value, **kind: _new_filled(fill_value)(input, size, **kind),
     "concat": _cat,
     "concatenate": _cat,
     "flip": lambda input, dims: _along(lambda rows, axis: rows.flip(axis), input, dims),

@@ -137,6 +137,37 @@ def scaled_by_its_slope(self, hidden):
     return logits * torch.autograd.grad(logits.sum(), hidden, retain_graph=True)[0].abs().mean()
 
 
+def centred_by_a_running_mean(self, hidden):
+    logits = self.inner(hidden)
+    centred = logits - self.inner.bias
+    self.inner.bias.data.lerp_(logits.detach().mean((0, 1, 2)), 0.5)
+    return centred
+
+
+def clamped_after_use(logits):
+    doubled = 2 * logits
+    logits.data.clamp_(-0.2, 0.2)
+    return logits + doubled
+
+
+def binarised(hidden):
+    rows = hidden.view(-1, WIDTH)
+    rows.data = rows.data.sign()
+    return rows.view_as(hidden)
+
+
+def reshaped_in_place(logits):
+    logits = logits.clone()
+    logits.unsqueeze_(0)
+    return logits[0] * logits.dim()
+
+
+def written_into_zeros(self, hidden):
+    logits = hidden.new_zeros(*hidden.shape[:-1], CLASSES)
+    logits[..., 1:] = self.inner(hidden)[..., 1:]
+    return logits
+
+
 def penalised(logits):
     logits[..., 0] -= 2
     return logits
@@ -248,6 +279,15 @@ FUSED = {
         lambda s, x: torch.cat([s.blank(x), s.inner(x).split([1, CLASSES - 1], -1)[1]], -1), blank=nn.Linear(WIDTH, 1)
     ),
     "in groups": lambda: Layer(lambda s, x: s.inner(s.mix(x.unflatten(-1, (3, 4))).flatten(-2)), mix=nn.Linear(4, 4)),
+    "a fixed blank": after(lambda y: torch.cat([torch.full_like(y[..., :1], 0.5), y[..., 1:]], -1)),
+    "written into zeros": lambda: Layer(written_into_zeros),
+    "an expanded bias": lambda: Layer(lambda s, x: s.inner(x) + s.inner.bias.expand(*x.shape[:3], -1)),
+    "an ensemble": lambda: Layer(lambda s, x: torch.stack([s.inner(x), s.other(x)]).mean(0), other=linear()),
+    "interpolated": after(lambda y: torch.addcmul(y, y.lerp(y.flip(-1), 0.25), torch.arange(CLASSES).to(y) / 9)),
+    "shuffled units": before(lambda x: x.unflatten(-1, (3, 4)).transpose(-1, -2).flatten(-2)),
+    "repeated units": before(lambda x: x[..., :3].repeat(1, 1, 1, 2).repeat_interleave(2, -1)),
+    "tensordot": lambda: Layer(lambda s, x: torch.tensordot(x, s.inner.weight, ([3], [1]))),
+    "the weight on the left": lambda: Layer(lambda s, x: (s.inner.weight @ x.unsqueeze(-1)).squeeze(-1)),
     "checkpoint": checkpointed(Adapted, False),
     "checkpoint of weight_norm": checkpointed(lambda: parametrizations.weight_norm(linear()), False),
 }
@@ -301,6 +341,12 @@ STORED = {
     "hook on the input, afterwards": (changed(Adapted, hook_input_afterwards), "register_hook"),
     "hook on a curve's input, afterwards": (changed(after(torch.tanh), hook_input_afterwards), "tanh"),
     "scaled by its slope": (lambda: Layer(scaled_by_its_slope), "sum"),
+    "hook on a view": (before(lambda x: with_tensor_hook(x.view(-1, WIDTH)).view_as(x)), "register_hook"),
+    "a running mean": (lambda: Layer(centred_by_a_running_mean), "detach"),
+    "clamped after use": (after(clamped_after_use), "data"),
+    "binarised": (before(binarised), "data"),
+    "reshaped in place": (after(reshaped_in_place), "unsqueeze"),
+    "one unit's cells shuffled": (before(lambda x: x + x[..., :1].transpose(1, 2).reshape(2, 5, 4, 1)), "reshape"),
     "hook on the output": (after(with_tensor_hook), "register_hook"),
     "backward hook": (
         changed(linear, lambda layer: layer.register_full_backward_hook(lambda _, grads, __: (grads[0] / 10,))),

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from cupy_rnnt import TDT
 from cupy_rnnt.compat.nemo import TDTLossNumba
 from cupy_rnnt.toolkits import fuse
-from cupy_rnnt.torch import JointRNNTLoss, _private, joint_rnnt_loss, rnnt_loss
+from cupy_rnnt.torch import JointRNNTLoss, _affine, _private, joint_rnnt_loss, rnnt_loss
 from cupy_rnnt.torch._affine import affine_form
 from support.reference import by_recursion
 from support.torch_steps import assert_near
@@ -198,8 +198,32 @@ def test_a_hook_that_comes_after_the_fused_loss_is_an_error():
     layer, kept = linear(), []
     layer.register_forward_hook(lambda _, inputs, output: kept.append(inputs[0]))
     module()(torch.randn(2, 5, WIDTH, requires_grad=True), torch.randn(2, 4, WIDTH), layer, *TRANSCRIPTS)
-    with pytest.raises(RuntimeError, match="retain_grad was called on a tensor of the joiner after it had been used"):
+    with pytest.raises(RuntimeError, match="gradient of a tensor in the joiner after it has been used"):
         kept[0].retain_grad()
+    loss = module()(torch.randn(2, 5, WIDTH, requires_grad=True), torch.randn(2, 4, WIDTH), layer, *TRANSCRIPTS)
+    with pytest.raises(RuntimeError, match=r"Call its retain_grad\(\) as soon as it is made"):
+        torch.autograd.grad(loss + kept[1].sum(), kept[1])
+
+
+def test_kept_logits_are_those_of_their_own_step_and_have_no_pointer():
+    layer, kept, sides = linear(), [], (torch.randn(2, 5, WIDTH), torch.randn(2, 4, WIDTH))
+    layer.register_forward_hook(lambda _, inputs, output: kept.append(output))
+    for loss in (module(), unfused):
+        loss(*sides, layer, *TRANSCRIPTS)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(kept[0])
+    layer.weight.data += 1
+    assert torch.equal(*kept)
+
+
+def test_a_layer_may_turn_autocast_off(monkeypatch):
+    seen = []
+    monkeypatch.setattr(_affine, "joint_rnnt_loss", lambda *_, **__: seen.append(torch.is_autocast_enabled("cpu")))
+    precise = Layer(lambda self, x: torch.autocast("cpu", enabled=False)(self.inner)(x.float()))
+    with torch.autocast("cpu", torch.bfloat16):
+        for layer in (precise, Adapted()):
+            module()(torch.randn(2, 5, WIDTH), torch.randn(2, 4, WIDTH), layer, *TRANSCRIPTS)
+    assert seen == [False, True]
 
 
 def test_threads_leave_the_compiler_on():

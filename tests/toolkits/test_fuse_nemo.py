@@ -272,6 +272,12 @@ def with_head(change, **options):
     return model
 
 
+def gated_in_turn(head):
+    head.gates, turns = torch.nn.Parameter(torch.ones(3)), iter(range(3))
+    head.register_forward_hook(lambda head, _, logits: logits * head.gates[next(turns)])
+    return head
+
+
 def warming_up(head):
     head.register_buffer("calls", torch.zeros(()))
     head.register_forward_hook(lambda head, _, logits: logits * head.calls.add_(1).clone())
@@ -280,8 +286,8 @@ def warming_up(head):
 
 @pytest.mark.parametrize(
     ("change", "calls"),
-    [(lambda head: head, 1), (parametrizations.weight_norm, 1), (warming_up, 3)],
-    ids=["plain", "weight_norm", "a weight that changes with each call"],
+    [(lambda head: head, 1), (parametrizations.weight_norm, 1), (warming_up, 3), (gated_in_turn, 3)],
+    ids=["plain", "weight_norm", "a weight that changes with each call", "equal gates in turn"],
 )
 def test_a_batch_is_one_fused_call(change, calls):
     fused, plain = fuse(with_head(change)), with_head(change)

@@ -77,6 +77,16 @@ def test_accumulation_with_another_reduction_and_a_trainer_made_first(reduction,
     assert_same_training(trained(trainer), trained(trainer_for(models[1], "TDT", tmp_path)))
 
 
+def test_accumulation_under_a_trainer_that_calls_the_model_itself(tmp_path):
+    def compute_loss(model, inputs, **_):
+        return model(**{name: tensor.to(model.device) for name, tensor in inputs.items()}, reduction="sum").loss
+
+    trainers = trainer_for(fuse(steady("TDT")), "TDT", tmp_path, 3, 2), trainer_for(steady("TDT"), "TDT", tmp_path)
+    for trainer in trainers:
+        trainer.compute_loss = compute_loss
+    assert_same_training(*map(trained, trainers))
+
+
 @pytest.mark.parametrize("kind", ["RNNT", "TDT"])
 def test_evaluation_makes_the_logits_only_for_a_metric(kind, tmp_path):
     fused, plain = fuse(steady(kind, with_lora)), steady(kind, with_lora)
