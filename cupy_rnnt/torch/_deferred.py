@@ -175,8 +175,10 @@ def _without_values(function: Any, name: str, args: Arguments, kwargs: Keywords)
         result.adopt = (lambda node: None) if in_function else None
         return result
     require(not in_function)
-    if name == "detach" and not trains:
+    if name == "detach" and not trains and _callers.is_sharder():
         return _view(first, lambda array: array)
+    if name == "grad_fn" and not trains:
+        return None
     if name == "requires_grad_" and trains and all([*args[1:], *kwargs.values()]):
         return first
     if name == "__setitem__":

@@ -92,6 +92,8 @@ def under_deepspeed(stage, lora, rows):
         trainable = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
         found = {name: deepspeed.utils.safe_get_full_grad(p).clone() for name, p in trainable}
         engine.step()
+    with torch.no_grad():
+        torch.testing.assert_close(engine(**batch("TDT")).loss, fuse(model_of(lora))(**batch("TDT")).loss)
     return found
 
 
