@@ -22,7 +22,7 @@ import numpy as np
 import soxr
 import torch
 from peft import LoraConfig, get_peft_model
-from speech_data import Corpus, DataError, Utterance, load
+from speech_data import Corpus, DataError, Utterance, load, write_transcripts
 from tqdm import tqdm
 from transformers import AutoProcessor, ParakeetForTDT
 
@@ -89,8 +89,7 @@ def evaluate(model: Any, processor: Any, utterances: list[Utterance], when: str,
         tokens = model.generate(**batch, return_dict_in_generate=True).sequences
         heard += processor.batch_decode(tokens, skip_special_tokens=True)
     said = [utterance.text for utterance in utterances]
-    lines = (f"{pair[0]}\t{pair[1]}\n" for pair in [("reference", "hypothesis"), *zip(said, heard, strict=True)])
-    (folder / f"transcripts_{when}.tsv").write_text("".join(lines), encoding="utf-8")
+    write_transcripts(folder / f"transcripts_{when}.tsv", said, heard)
     score = jiwer.process_words(said, heard, WORDS, WORDS)
     words = score.hits + score.substitutions + score.deletions
     print(f"Word error rate {when}: {f'{score.wer:.2%}' if words else 'undefined'} of {words} held-out words")
@@ -136,6 +135,7 @@ def main() -> None:
     except (OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: cannot load the model {args.model}: {error}")
 
+    model.encoder.layerdrop = 0  # Its default of 0.1 now and then skips a layer that the model cannot do without.
     torch.manual_seed(args.seed)
     model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")).to(device)
     if not args.no_fuse:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import math
 import random
@@ -104,6 +105,14 @@ def spoken_digits(folder: Path) -> Corpus:
             "from 5 up (to train on). For other speech, pass a JSON-lines manifest."
         )
     return _strings([*train.values()], [*test.values()], stretch=0.12)
+
+
+def write_transcripts(path: Path, references: Sequence[str], hypotheses: Sequence[str]) -> None:
+    """A table with tabs. An apostrophe goes before any text that a spreadsheet would take for a formula."""
+    with path.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file, delimiter="\t", lineterminator="\n")
+        for row in [("reference", "hypothesis"), *zip(references, hypotheses, strict=True)]:
+            table.writerow(f"'{text}" if text.startswith(("=", "+", "-", "@")) else text for text in row)
 
 
 def read_manifest(path: Path) -> list[Segment]:

@@ -22,7 +22,7 @@ from pickle import UnpicklingError
 import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
-from speech_data import MELS, Corpus, DataError, load, log_mel, masked
+from speech_data import MELS, Corpus, DataError, load, log_mel, masked, write_transcripts
 from speech_model import BLANK, Batch, Transducer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -88,13 +88,13 @@ def evaluate(
     decode: Callable[[Tensor], list[int]], corpus: Corpus, device: torch.device, path: Path, remark: str = ""
 ) -> None:
     errors = words = 0
-    lines = ["reference\thypothesis\n"]
+    hypotheses = []
     for utterance in tqdm(corpus.held_out, "decoding", unit="utterance"):
         heard = "".join(corpus.alphabet[label] for label in decode(log_mel(utterance).to(device)))
         errors += edit_distance(utterance.text.split(), heard.split())
         words += len(utterance.text.split())
-        lines.append(f"{utterance.text}\t{heard}\n")
-    path.write_text("".join(lines), encoding="utf-8")
+        hypotheses.append(heard)
+    write_transcripts(path, [utterance.text for utterance in corpus.held_out], hypotheses)
     rate = f"{errors / words:.2%}" if words else "undefined"
     print(f"Word error rate: {rate} ({errors} errors in {words} held-out words) {remark}".rstrip())
 

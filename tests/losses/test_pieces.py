@@ -207,7 +207,8 @@ def test_float_types_strides_hostile_padding_and_no_bias(backend, dtype):
     best = backend.joint_rnnt_align(*joint, **TANH, topology="modified", piece_frames=16)
     whole = backend.joint_rnnt_align(*joint, **TANH, topology="modified")
     for name, expected in vars(whole).items():
-        np.testing.assert_allclose(getattr(best, name), expected, rtol=1e-5, atol=1e-6, strict=True)
+        np.testing.assert_allclose(getattr(best, name), expected, rtol=1e-5, atol=1e-6)
+        assert (getattr(best, name).shape, getattr(best, name).dtype) == (expected.shape, expected.dtype)
 
 
 def test_a_label_that_is_the_blank_is_reported_once(backend):

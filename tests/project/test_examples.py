@@ -275,13 +275,13 @@ def test_digit_folder_holds_out_indexes_below_five(data):
 def test_manifest_from_windows_with_mixed_audio(run, loss):
     write_audio("corpus/audio/a b.wav", 44100, channels=2)
     write_audio("corpus/b.flac", 16000)
-    lines = [entry("audio/a b.wav", " Caf\xe9  one"), "", entry(str(Path("corpus/b.flac").resolve())), " "]
+    lines = [entry("audio/a b.wav", " =Caf\xe9  one"), "", entry(str(Path("corpus/b.flac").resolve())), " "]
     lines += [entry("b.flac", ""), entry("b.flac", "too many labels for one frame", offset=0.1, duration=0.005), ""]
     Path("corpus/manifest.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     assert "in 2 held-out words" in run(
         "train_speech.py", "--data", "corpus/manifest.jsonl", "--steps", 2, "--loss", loss
     )
-    assert "\ncaf\xe9 one\t" in Path("runs/speech/transcripts.tsv").read_text(encoding="utf-8")
+    assert "\n'=caf\xe9 one\t" in Path("runs/speech/transcripts.tsv").read_text(encoding="utf-8")
     assert np.isfinite(np.loadtxt("runs/speech/losses.txt")).all()
 
 
