@@ -61,5 +61,5 @@ def decoder_of_levels(monkeypatch):
         heard = (128 * samples[FRAME // 2 :: FRAME]).round().long()
         return (torch.where(heard == 0, classes - 1, heard)[None, :, None] == torch.arange(classes)).float()
 
-    monkeypatch.setattr("cupy_rnnt.toolkits._align_transformers.Transducer.encode", encode)
+    monkeypatch.setattr("cupy_rnnt.toolkits._aligner.transformers.Transducer.encode", encode)
     return model, processor

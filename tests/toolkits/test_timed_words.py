@@ -15,8 +15,8 @@ from vocabularies import ENGLISH, sentencepiece_model
 
 from cupy_rnnt import TDT
 from cupy_rnnt.toolkits import align, fuse
-from cupy_rnnt.toolkits._align_transformers import Transducer
-from cupy_rnnt.toolkits._recording import chunks_of, encode_chunk, read_recording
+from cupy_rnnt.toolkits._aligner.recording import chunks_of, encode_chunk, read_recording
+from cupy_rnnt.toolkits._aligner.transformers import Transducer
 
 SPLITTER = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
 
@@ -251,7 +251,7 @@ def test_progress_shows_on_long_work_only(hear, capsys):
 
 
 def test_matching_text_is_aligned_in_stretches_that_change_no_time(hear, monkeypatch, capsys):
-    monkeypatch.setattr("cupy_rnnt.toolkits._stretches._REST_FRAMES", 300)
+    monkeypatch.setattr("cupy_rnnt.toolkits._aligner.stretches._REST_FRAMES", 300)
     text, labels = random.Random(0).choices([word for word in ENGLISH.split() if word.isalpha()], k=220), []
     times = spoken(text, labels)
     words = hear(coded(labels), " ".join(text))

@@ -10,8 +10,8 @@ import transformers
 from parakeets import parakeet
 from vocabularies import ENGLISH, JAPANESE, SPECIAL, converted, sentencepiece_model
 
-from cupy_rnnt.toolkits._align_transformers import Transducer
-from cupy_rnnt.toolkits._transcript import read_transcript
+from cupy_rnnt.toolkits._aligner.transcript import read_transcript
+from cupy_rnnt.toolkits._aligner.transformers import Transducer
 
 
 def reader(tokenizer):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from cupy_rnnt.toolkits._align import _GAP_PENALTY
+from cupy_rnnt.toolkits._aligner.align import _GAP_PENALTY
 from cupy_rnnt.torch import rnnt_align
 
 TEXT = "\u201cDon\u2019t stop,\u201d she said; Version 3 cost $1,250."

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._topology import TDT
+from cupy_rnnt.toolkits._aligner.transcript import Token
 from cupy_rnnt.toolkits._joiner import Joiner
-from cupy_rnnt.toolkits._transcript import Token
 from cupy_rnnt.toolkits._transformers import Joint
 
 

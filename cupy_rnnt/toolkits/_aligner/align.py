@@ -13,15 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from cupy_rnnt._core.scalars import flag
+from cupy_rnnt.toolkits._aligner.recording import chunks_of, encode_chunk, read_recording
+from cupy_rnnt.toolkits._aligner.stretches import stretches_of
+from cupy_rnnt.toolkits._aligner.timing import Emission, emissions_of, timed_words
+from cupy_rnnt.toolkits._aligner.transcript import Written, has_sound, read_transcript
+from cupy_rnnt.toolkits._aligner.transducer import Transducer, read_joiner
 from cupy_rnnt.toolkits._fuse import transducers_in
-from cupy_rnnt.toolkits._recording import chunks_of, encode_chunk, read_recording
-from cupy_rnnt.toolkits._stretches import stretches_of
-from cupy_rnnt.toolkits._transcript import Written, has_sound, read_transcript
-from cupy_rnnt.toolkits._transducer import Transducer, read_joiner
-from cupy_rnnt.toolkits._words import Emission, Word, emissions_of, timed_words
+from cupy_rnnt.toolkits._words import Word
 from cupy_rnnt.torch._functional import joint_rnnt_align
 
-_ALIGNERS = {"_transformers": "_align_transformers", "_nemo": "_align_nemo"}
+_ALIGNERS = {"_transformers": "transformers", "_nemo": "nemo"}
 _PIECE_FRAMES = 256
 # What a frame between two words costs at most. With none, a word is taken from speech nearby that the text lacks.
 _GAP_PENALTY = 1.0

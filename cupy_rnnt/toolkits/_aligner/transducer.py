@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt.toolkits._activations import activation_name
+from cupy_rnnt.toolkits._aligner.transcript import Token
 from cupy_rnnt.toolkits._joiner import Joiner
-from cupy_rnnt.toolkits._transcript import Token
 from cupy_rnnt.torch._affine import affine_form
 from cupy_rnnt.torch._unfused import Unfusable
 

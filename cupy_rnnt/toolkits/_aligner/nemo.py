@@ -10,9 +10,9 @@ from torch import Tensor
 
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._topology import TDT, MultiBlank
+from cupy_rnnt.toolkits._aligner.transcript import Token
 from cupy_rnnt.toolkits._joiner import Joiner
 from cupy_rnnt.toolkits._nemo import Joint
-from cupy_rnnt.toolkits._transcript import Token
 
 _HOPS = 192  # A multiple of every usual subsampling factor.
 

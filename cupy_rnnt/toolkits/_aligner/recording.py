@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cupy_rnnt._core.scalars import is_integer
-from cupy_rnnt.toolkits._transducer import Transducer
+from cupy_rnnt.toolkits._aligner.transducer import Transducer
 
 _CHUNK_SECONDS = 30
 _CONTEXT_SECONDS = 2  # The encoder also hears this much on each side of a chunk.

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from cupy_rnnt._topology import TDT, MultiBlank
-from cupy_rnnt.toolkits._transcript import Written, has_sound
-from cupy_rnnt.toolkits._transducer import Transducer
+from cupy_rnnt.toolkits._aligner.transcript import Written, has_sound
+from cupy_rnnt.toolkits._aligner.transducer import Transducer
 
 _LANE_FRAMES, _LANES = 128, 256  # Decoding runs in this many places of the recording at once.
 _CONTEXT = 3  # The labels that the predictor is shown while decoding.
