@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import cupy_rnnt
+from cupy_rnnt.toolkits import Word
 from support import released
 from support.front_ends import all_backends
 
@@ -48,7 +49,17 @@ def test_a_pickled_module_gives_the_same_loss_and_gradients(version, name):
     assert_as_released(folder, name, functools.partial(call, module))
 
 
-@each_version
+def test_a_pickled_word_and_alignments_with_label_scores():
+    objects = objects_in(released.VERSIONS[2])
+    assert type(objects["Word"]) is Word
+    assert {name: getattr(objects["Word"], name) for name in released.WORD} == released.WORD
+    today = cupy_rnnt.torch.rnnt_align(*released.stored(*released.inputs()), blank=-1)
+    for best in (objects["Alignment.arrays"], objects["Alignment.tensors"]):
+        assert type(best) is cupy_rnnt.Alignment
+        torch.testing.assert_close({name: torch.as_tensor(field) for name, field in vars(best).items()}, vars(today))
+
+
+@pytest.mark.parametrize("folder", released.VERSIONS[:2], ids=lambda folder: folder.name)
 def test_pickled_topologies_and_alignments(folder):
     objects, results = objects_in(folder), results_in(folder)
     assert objects["TDT"] == cupy_rnnt.TDT([0, 1, 2], sigma=0.05)

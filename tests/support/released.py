@@ -5,15 +5,19 @@ With a checkout of the release first on PYTHONPATH, and tests/ after it, these t
     python -m support.released CHECKOUT tests/released/N
     python tests/toolkits/test_released_models.py CHECKOUT tests/released/N
 
-Version 1 is commit 68266e6, and version 2 is 6f40df1.
+Version 1 is commit 68266e6, version 2 is 6f40df1, and version 3 is db07376. A file is recorded only if it holds a name
+that no earlier version's file of its kind does: a class, an attribute, an operator or an argument.
 """
 
 import functools
 import importlib
 import inspect
+import io
 import json
 import pickle
+import pickletools
 import pkgutil
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -34,10 +38,13 @@ from cupy_rnnt.compat import (
     warprnnt_numba,
     warprnnt_pytorch,
 )
+from cupy_rnnt.toolkits import Word
+from cupy_rnnt.torch._adapter import joint_rnnt_loss_with_adapter
 from support import ROOT
 
 VERSIONS = sorted((ROOT / "tests" / "released").iterdir())
 DURATIONS = cupy_rnnt.TDT([0, 1, 2], sigma=0.05)
+WORD = {"text": "Café,", "start": 0.25, "end": 0.5, "score": -0.125, "spoken": True, "offset": 7, "spelling": "cafe,"}
 
 
 def inputs():
@@ -106,12 +113,15 @@ def _occupancy(*given, **options):
     return losses.rnnt_occupancy(*stored(*given), blank=-1, **options)
 
 
-def _alignment(*given, **options):
-    return tuple(vars(losses.rnnt_align(*stored(*given), blank=-1, **options)).values())
+def _with_gaps(align, *given, **options):
+    gaps = torch.arange(3).expand(2, 3) != 1
+    return tuple(vars(align(*given, blank=-1, gaps=gaps, gap_penalty=0.5, **options)).values())
 
 
-def _joint_alignment(*given):
-    return tuple(vars(losses.joint_rnnt_align(*given, blank=-1, activation="relu", topology=DURATIONS)).values())
+def _joint_loss_with_adapter(*given):
+    """The adapter's weight is 0, so that no mask decides the results."""
+    model, adapter = given[:4], torch.zeros_like(given[2])
+    return joint_rnnt_loss_with_adapter(*model, adapter, 0.25, *given[4:], seed=3, blank=-1, activation="tanh")
 
 
 def _posteriors(*given):
@@ -136,17 +146,19 @@ PROGRAMS = {
     "ctc": lambda *given: losses.ctc_loss(given[0], *given[4:], blank=-1, reduction="token_mean"),
     "joint_loss": functools.partial(_joint_loss, dropout=0.2, seed=3),
     "joint_loss_without_dropout": functools.partial(_joint_loss, topology=DURATIONS, fastemit_lambda=0.1),
-    "joint_alignment": _joint_alignment,
     "additive_emissions": _additive_loss,
     "additive_emissions_unchecked": functools.partial(_additive_loss, check=False),
     "band_starts": lambda *given: losses.choose_band_starts(*given[:2], *given[4:], blank=-1, band_width=2),
-    "alignment": _alignment,
-    "alignment_unchecked": functools.partial(_alignment, check=False),
     "occupancy": _occupancy,
     "occupancy_unchecked": functools.partial(_occupancy, check=False),
     "posteriors": _posteriors,
     "posteriors_unchecked": _unchecked_posteriors,
     "gradients": _gradients,
+    "paths": lambda *given: _with_gaps(losses.rnnt_align, *stored(*given)),
+    "paths_unchecked": lambda *given: _with_gaps(losses.ctc_align, given[0], *given[4:], check=False),
+    "joint_paths": functools.partial(_with_gaps, losses.joint_rnnt_align, activation="relu", piece_frames=64),
+    "joint_occupancy": functools.partial(losses.joint_rnnt_occupancy, blank=-1, activation="tanh", min_occupancy=0.1),
+    "joint_loss_with_adapter": _joint_loss_with_adapter,
 }
 # A seed's dropout mask may change from one version to the next, so this program has no lasting results.
 WITH_DROPOUT = "joint_loss"
@@ -212,12 +224,32 @@ class _Program(torch.nn.Module):
         return self.function(encoder, predictor, weight, bias, targets, logit_lengths, target_lengths)
 
 
-def _drop_source_paths(script):
-    with zipfile.ZipFile(script) as archive:
-        members = {name: archive.read(name) for name in archive.namelist() if not name.endswith(".debug_pkl")}
-    with zipfile.ZipFile(script, "w") as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
+def names_in(data):
+    """The names in a pickle, a file of ``torch.save`` or a Keras file; or our operators in an exported program."""
+    if zipfile.is_zipfile(io.BytesIO(data)):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = {Path(name).name: archive.read(name) for name in archive.namelist()}
+        if "model.json" in members:
+            nodes = json.loads(members["model.json"])["graph_module"]["graph"]["nodes"]
+            ours = [node for node in nodes if "cupy_rnnt" in node["target"]]
+            return {(node["target"], given["name"]) for node in ours for given in node["inputs"]}
+        if "config.json" in members:
+            return set(re.findall(r'"([a-z_]+)":', members["config.json"].decode()))
+        data = members["data.pkl"]
+    texts = [text for _, text, _ in pickletools.genops(data) if isinstance(text, str)]
+    return {text for text in texts if re.fullmatch(r"[A-Za-z_][\w. ]*", text, re.ASCII)}
+
+
+def earlier_names(folder, pattern):
+    earlier = [path for version in VERSIONS if version.name < folder.name for path in version.glob(pattern)]
+    return set().union(*[names_in(path.read_bytes()) for path in earlier])
+
+
+def keep_if_new(path):
+    """Delete a file that shows nothing new, and return whether it stays."""
+    if names_in(path.read_bytes()) <= earlier_names(path.parent, f"*{path.suffix}"):
+        path.unlink()
+    return path.exists()
 
 
 def each(pattern):
@@ -245,20 +277,18 @@ def record(folder):
     objects = {name: make() for name, (make, _) in MODULES.items()}
     objects |= {"TDT": DURATIONS, "MultiBlank": cupy_rnnt.MultiBlank([2, 4], 0.1), "Alignment.tensors": best}
     objects["Alignment.arrays"] = cupy_rnnt.Alignment(*[field.numpy() for field in vars(best).values()])
+    objects["Word"], known = Word(**WORD), earlier_names(folder, "objects.pickle")
+    objects = {name: value for name, value in objects.items() if names_in(pickle.dumps(value)) - known}
     (folder / "objects.pickle").write_bytes(pickle.dumps(objects))
+    calls = {name: functools.partial(MODULES[name][1], objects[name]) for name in MODULES if name in objects}
 
-    torch.jit.script(MODULES["torchaudio.RNNTLoss"][0]()).save(folder / "scripted.pt")
-    torch.jit.trace(_Program(PROGRAMS["joint_loss_without_dropout"]), inputs()).save(folder / "traced.pt")
-    _drop_source_paths(folder / "scripted.pt")
-    _drop_source_paths(folder / "traced.pt")
     for name, function in PROGRAMS.items():
         program = torch.export.export(_Program(function), inputs())
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)
         torch.export.save(program, folder / f"{name}.pt2")
-
-    calls = {name: lambda *given, n=name: MODULES[n][1](objects[n], *given) for name in MODULES} | PROGRAMS
-    del calls[WITH_DROPOUT]
+        if keep_if_new(folder / f"{name}.pt2") and name != WITH_DROPOUT:
+            calls[name] = function
     torch.save({name: outcome(call) for name, call in calls.items()}, folder / "results.pt")
 
 

@@ -100,6 +100,8 @@ def models():
     return {
         "transformers_tdt": (parakeets.parakeet("TDT"), parakeets.batch("TDT")),
         "transformers_lora": (parakeets.with_lora(parakeets.parakeet("RNNT")), parakeets.batch("RNNT")),
+        "transformers_streaming": (parakeets.parakeet("Streaming"), parakeets.batch("Streaming")),
+        "transformers_prompted": (parakeets.parakeet("Prompted"), parakeets.batch("Prompted")),
         "nemo_rnnt": (nemo.build(small, {"joint": {"jointnet": {"dropout": 0.2}}}), nemo.BATCH),
         "nemo_tdt": (nemo.build(small, nemo.tdt(sigma=0.05), fuse_loss_wer=True), nemo.BATCH),
         "espnet_transducer": (transducer, spoken),
@@ -136,9 +138,11 @@ def record(folder):
         torch.save(
             {"model": model, "batch": batch, "loss": step.loss, "gradients": gradients}, folder / f"{name}.model"
         )
+        released.keep_if_new(folder / f"{name}.model")
     model = keras_model()
     model.save(folder / "model.keras")
-    (folder / "keras.json").write_text(json.dumps(keras_results(model)) + "\n")
+    if released.keep_if_new(folder / "model.keras"):
+        (folder / "keras.json").write_text(json.dumps(keras_results(model)) + "\n")
     released.record_signatures(folder / "tensorflow_signatures.json", TENSORFLOW_MODULES)
 
 
