@@ -6,6 +6,8 @@ import torch
 import transformers
 from fusing import JOINT_WIDTH
 
+from support.device import DEVICE
+
 BLANK, PAD = 10, 2
 PIECES = ["<unk>", "zero", "<pad>", "one", "two", "three", "four", "five", "six", "seven", "<blank>"]
 
@@ -45,7 +47,7 @@ def parakeet(kind, **options):
     model = model_class(config)
     model.generation_config.decoder_start_token_id = BLANK
     model.generation_config.suppress_tokens = list(range(BLANK + 1, model.joint.head.out_features)) or None
-    return model
+    return model.to(DEVICE)
 
 
 def save_with_processor(model, folder):
@@ -68,9 +70,10 @@ def with_lora(model, **options):
 def batch(kind):
     padding = BLANK if kind == "RNNT" else PAD
     labels = torch.tensor([[3, 4, 5, 3], [6, 7, padding, padding], [9, 8, 1, padding], [4, padding, padding, padding]])
-    return {
+    inputs = {
         "input_features": torch.randn(4, 72, 16, generator=torch.Generator().manual_seed(0)),
         "attention_mask": (torch.arange(72) < torch.tensor([[60], [41], [64], [30]])).long(),
         "decoder_input_ids": torch.nn.functional.pad(labels, (1, 0), value=BLANK),
         "labels": labels,
     }
+    return {name: tensor.to(DEVICE) for name, tensor in inputs.items()}

@@ -8,6 +8,8 @@ import transformers
 from parakeets import KINDS
 from vocabularies import converted, sentencepiece_model
 
+from support.device import DEVICE
+
 FRAME = 1280
 MUMBLE = 127  # A level at which every class is as likely.
 ENCODER = {
@@ -39,7 +41,7 @@ def transducer(kind, encoder=None, **options):
     family = encoder_config.__name__.removesuffix("EncoderConfig")
     features = getattr(transformers, f"{family}FeatureExtractor")(feature_size=16)
     processor = getattr(transformers, f"{'Nemotron3_5Asr' if kind == 'Prompted' else family}Processor")
-    return model(made).eval(), processor(features, tokenizer())
+    return model(made).to(DEVICE).eval(), processor(features, tokenizer())
 
 
 def coded(labels):
@@ -59,7 +61,7 @@ def decoder_of_levels(monkeypatch):
 
     def encode(self, samples):
         heard = (128 * samples[FRAME // 2 :: FRAME]).round().long()
-        return (torch.where(heard == 0, classes - 1, heard)[None, :, None] == torch.arange(classes)).float()
+        return (torch.where(heard == 0, classes - 1, heard)[None, :, None] == torch.arange(classes)).float().to(DEVICE)
 
     monkeypatch.setattr("cupy_rnnt.toolkits._aligner.transformers.Transducer.encode", encode)
     return model, processor

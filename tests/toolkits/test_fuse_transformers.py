@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 
-import bitsandbytes
 import numpy as np
 import peft
 import pytest
@@ -24,6 +23,7 @@ from torch import nn
 from transformers.models.parakeet.modeling_parakeet import ParakeetRNNTJointNetwork
 
 from cupy_rnnt.toolkits import fuse
+from support.device import DEVICE
 
 both_kinds = pytest.mark.parametrize("kind", ["RNNT", "TDT"])
 
@@ -32,6 +32,7 @@ def step(kind, **options):
     return lambda model: model(**batch(kind), **options).loss
 
 
+@pytest.mark.on_device
 @both_kinds
 @pytest.mark.parametrize("reduction", [None, "mean_volume", "mean_batch", "mean", "sum", "none"])
 def test_the_step_is_the_same(kind, reduction):
@@ -49,6 +50,7 @@ def test_activations(activation):
     assert_same_step(fuse(copy.deepcopy(model)), model, step("TDT"))
 
 
+@pytest.mark.on_device
 @both_kinds
 @pytest.mark.parametrize("fuse_first", [False, True])
 @pytest.mark.parametrize(
@@ -81,6 +83,8 @@ def test_pefts_other_adapters(config):
 
 def with_quantised_head(bits, **options):
     """It has QLoRA's adapter, and a width that the kernels take."""
+    import bitsandbytes  # Only here, so that a GPU machine can run the tests marked on_device without it.
+
     model = parakeet("RNNT")
     quantised = bitsandbytes.nn.Linear4bit if bits == 4 else bitsandbytes.nn.Linear8bitLt
     head = quantised(64, BLANK + 1, **options).to("cpu")
@@ -217,12 +221,13 @@ def test_compiled():
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.on_device
 def test_autocast(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # oneDNN has no bfloat16 LSTM for AVX2.
     plain = with_lora(parakeet("TDT"))
     exact = outcome(plain, step("TDT"))
     theirs, ours = (
-        outcome(model, torch.autocast("cpu", torch.bfloat16)(step("TDT")))
+        outcome(model, torch.autocast(DEVICE.type, torch.bfloat16)(step("TDT")))
         for model in (plain, fuse(copy.deepcopy(plain)))
     )
     assert ours.loss.item() == pytest.approx(theirs.loss.item(), rel=2**-7) and not ours.made_lattice

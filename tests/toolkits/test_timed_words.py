@@ -23,14 +23,15 @@ SPLITTER = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model(
 
 def assert_as_its_logits(words, model, processor, **prompt):
     labels, blank = SPLITTER.encode(PLAIN), model.config.blank_token_id
-    batch = processor(SAMPLES, sampling_rate=16000, **prompt)
+    batch = processor(SAMPLES, sampling_rate=16000, **prompt).to(model.device)
     with torch.no_grad():
-        logits = model(**batch, decoder_input_ids=torch.tensor([[blank, *labels]])).logits[:, :38]
+        logits = model(**batch, decoder_input_ids=torch.tensor([[blank, *labels]], device=model.device)).logits[:, :38]
     topology = TDT(model.config.durations) if hasattr(model.config, "durations") else "regular"
     assert [word.text for word in words] == TEXT.split()
     assert_follow_the_logits(words, logits, labels, SPLITTER.id_to_piece(labels), 0.08, blank=blank, topology=topology)
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_words_get_the_times_and_scores_of_the_models_own_logits(kind, lora):
@@ -95,6 +96,7 @@ def spoken(words, labels):
     return times
 
 
+@pytest.mark.on_device
 def test_minutes_with_an_intro_missing_speech_unspoken_text_and_a_wrong_word(hear):
     rng, labels, text, truth = random.Random(0), [], [], []
     vocabulary = [word for word in ENGLISH.split() if word.isalpha()]
@@ -234,6 +236,7 @@ def test_the_real_features_of_silence_and_of_a_moment(kind, samples):
     assert all(0 <= word.start < word.end <= len(samples) / 16000 + 1e-6 and word.score > -50 for word in words)
 
 
+@pytest.mark.on_device
 def test_half_precision_gives_nearly_the_same_scores():
     model, processor = transducer("TDT")
     expected = np.mean([word.score for word in align(model, SAMPLES, TEXT, processor)])

@@ -13,6 +13,7 @@ from parakeets import KINDS, batch, parakeet, save_with_processor, with_lora
 
 from cupy_rnnt.toolkits import fuse
 from support import ROOT
+from support.device import DEVICE
 
 
 def steady(kind, wrap=lambda model: model):
@@ -23,9 +24,9 @@ def steady(kind, wrap=lambda model: model):
     return model
 
 
-def trainer_for(model, kind, folder, size=4, accumulated=1, **given):
+def trainer_for(model, kind, folder, size=4, accumulated=1, bf16=False, **given):
     inputs = batch(kind)
-    data = [{name: tensor[row] for name, tensor in inputs.items()} for row in range(4)]
+    data = [{name: tensor[row].cpu() for name, tensor in inputs.items()} for row in range(4)]
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=2,
@@ -39,7 +40,8 @@ def trainer_for(model, kind, folder, size=4, accumulated=1, **given):
         save_strategy="no",
         disable_tqdm=True,
         report_to=[],
-        use_cpu=True,
+        bf16=bf16,
+        use_cpu=DEVICE.type == "cpu",
     )
     return transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data, **given)
 
@@ -57,6 +59,7 @@ def assert_same_training(actual, expected):
     assert_same_tensors(actual[1], expected[1], 1e-3)  # Each is a difference of two float32 weights.
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize(("wrap", "size", "accumulated"), [(with_lora, 1, 4), (lambda model: model, 3, 2)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_accumulation_gives_the_larger_batch(kind, wrap, size, accumulated, tmp_path):
@@ -65,6 +68,20 @@ def test_accumulation_gives_the_larger_batch(kind, wrap, size, accumulated, tmp_
         actual = trained(trainer_for(fuse(steady(kind, wrap)), kind, tmp_path, size, accumulated))
     assert not watch.seen
     assert_same_training(actual, trained(trainer_for(whole, kind, tmp_path)))
+
+
+@pytest.mark.on_device
+def test_lora_in_bfloat16_strays_from_float32_no_more_than_unfused(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # oneDNN has no bfloat16 LSTM for AVX2.
+
+    def moves(model, bf16):
+        _, moved = trained(trainer_for(model, "TDT", tmp_path, bf16=bf16))
+        return torch.cat([tensor.flatten() for tensor in moved.values()])
+
+    with LatticeWatch() as watch:
+        ours = moves(fuse(steady("TDT", with_lora)), True)
+    theirs, exact = (moves(steady("TDT", with_lora), bf16) for bf16 in (True, False))
+    assert not watch.seen and 0 < (ours - exact).norm() < 2 * (theirs - exact).norm()
 
 
 @pytest.mark.parametrize("reduction", ["mean_volume", "mean_batch", "sum"])
@@ -87,6 +104,7 @@ def test_accumulation_under_a_trainer_that_calls_the_model_itself(tmp_path):
     assert_same_training(*map(trained, trainers))
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("kind", ["RNNT", "TDT"])
 def test_evaluation_makes_the_logits_only_for_a_metric(kind, tmp_path):
     fused, plain = fuse(steady(kind, with_lora)), steady(kind, with_lora)

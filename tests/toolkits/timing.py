@@ -24,7 +24,7 @@ def assert_follow_the_logits(words, logits, labels, pieces, step, **options):
     lengths = [logits.shape[1]], [len(labels)]
     best = rnnt_align(logits, [labels], *lengths, gaps=gaps, gap_penalty=_GAP_PENALTY, **options)
     frames, ends = best.frames[0].tolist(), (best.frames + best.durations.clamp(min=1))[0].tolist()
-    classes = logits[0, :, :, : options["blank"] + 1].log_softmax(-1)
+    classes = logits[0, :, :, : options["blank"] + 1].log_softmax(-1).cpu()
     for word, first, stop in zip(words, firsts, [*firsts[1:], len(labels)], strict=True):
         sounds = [u for u in range(first, stop) if pieces[u].strip(" \u2581.,'")]
         start = frames[sounds[0] if pieces[first] == " " else first]
