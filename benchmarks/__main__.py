@@ -7,20 +7,31 @@ import contextlib
 import csv
 import dataclasses
 import json
-import zipfile
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from tqdm import tqdm
 
 from benchmarks import chart, long_speech, machine_code, suites, tables
-from benchmarks.cases import Case, Result
+from benchmarks.cases import PEER_CALL, Case, Result
 from benchmarks.lengths import speech_lengths
-from benchmarks.recorded import ARRAYS, recorded_case
+from benchmarks.recorded import ARRAYS, UNREADABLE, recorded_case
 from benchmarks.runner import Runner
 from cupy_rnnt._core.options import ACTIVATIONS
 
-_UNREADABLE = OSError, EOFError, IndexError, TypeError, ValueError, zipfile.BadZipFile
+_PEER_CONTRACT = f"""A peer is called as {PEER_CALL}.
+It returns each utterance's loss, [B], with a gradient for the four floats. The arguments are those of joint_rnnt_loss,
+with int32 targets and lengths, all on the device. `blank` is the last token class. `durations` is TDT's tuple, whose
+outputs come last, or () for the regular loss. In a half type the call runs under autocast, with a float32 weight and
+bias. A peer may raise NotImplementedError to decline a row. Its loss and gradients must agree with cupy_rnnt's, which
+is checked without dropout."""
+
+
+def _peer_name(text: str) -> str:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", text) or text.partition(":")[0].endswith(".py"):
+        raise argparse.ArgumentTypeError(f"got {text!r}. For the function loss in my_peer.py, write my_peer:loss")
+    return text
 
 
 def _recorded(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Case | None:
@@ -36,7 +47,7 @@ def _recorded(parser: argparse.ArgumentParser, options: argparse.Namespace) -> C
         case = recorded_case(
             options.joiner, options.activation, options.durations, options.blank, options.without, options.classes
         )
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         parser.error(f"cannot use the .npz {options.joiner}: {error}")
     return dataclasses.replace(case, dropout=options.dropout)
 
@@ -46,7 +57,7 @@ def _check_long_speech(parser: argparse.ArgumentParser, options: argparse.Namesp
         parser.error("--long-speech needs the whole output layer of its model: give --joiner, without --classes")
     try:
         long_speech.check_file(options.long_speech)
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         parser.error(f"cannot use the .npz {options.long_speech}: {error}")
 
 
@@ -57,11 +68,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--suite",
         nargs="+",
         choices=["all", *suites.SUITES, "kernels"],
-        help="all omits align, kernels, large-joint and tune",
+        help="all omits align, kernels, large-joint, model and tune",
     )
     add("--tune", action="store_const", dest="suite", const=["tune"], help="sweep the kernels' launch parameters")
     add("--only", default="", metavar="SUBSTRING", help="keep the rows whose name and type hold this")
-    add("--no-peers", action="store_true", help="measure cupy_rnnt alone")
+    add("--no-peers", action="store_true", help="measure cupy_rnnt alone, even if --peer is given")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add("--lengths", type=Path, metavar="CSV", help="a frames,tokens table; default: drawn like LibriSpeech's")
     add("--budget", type=float, metavar="SECONDS", help="of timed calls per entry; default: 2, or 0.25 on a GPU")
@@ -81,8 +92,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--classes", type=int, metavar="V", help="cut the vocabulary to this size, and drop the durations")
     add = parser.add_argument_group("a real recording, for the suite align").add_argument
     add("--long-speech", type=Path, metavar="NPZ", help=f"holds {', '.join(long_speech.ARRAYS)}; needs --joiner")
+    add = parser.add_argument_group("another joiner and loss, beside the fused one", _PEER_CONTRACT).add_argument
+    add("--peer", nargs="+", action="extend", default=[], type=_peer_name, metavar="MODULE:FUNCTION")
     options = parser.parse_args(argv)
     options.suite = options.suite or ["align" if options.long_speech else "recorded" if options.joiner else "all"]
+    if options.peer and not {"all", *suites.WITH_A_JOINER} & set(options.suite):
+        parser.error(f"--peer needs a suite with a joiner: {', '.join(suites.WITH_A_JOINER)}")
     options.recorded = _recorded(parser, options)
     if options.long_speech:
         _check_long_speech(parser, options)
@@ -108,6 +123,20 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
+def _plan(runner: Runner, options: argparse.Namespace) -> suites.Plan:
+    """Find the peers, and end the run if one that was asked for does not import."""
+    if "model" in options.suite and not runner.importable([suites.TRANSFORMERS]):
+        why = runner.machine["versions"].get("transformers", "(it is not installed)")
+        raise SystemExit(f"The suite model needs transformers {why}.")
+    plan = suites.Plan(runner.gpu, options.speech, recorded=options.recorded, long_speech=options.long_speech)
+    if options.no_peers:
+        return plan
+    for name in options.peer:
+        runner.load_peer(name)
+    peers = runner.importable(suites.PEERS) if options.suite != ["model"] else []
+    return dataclasses.replace(plan, peers=peers, with_built_in=True, outside_peers=options.peer)
+
+
 def _run(runner: Runner, options: argparse.Namespace) -> Result:
     """The files are rewritten as rows finish, so that an interrupted run keeps what it has."""
     if not runner.gpu and set(options.suite) & set(suites.GPU_ONLY):
@@ -116,8 +145,7 @@ def _run(runner: Runner, options: argparse.Namespace) -> Result:
     names = [name for given in options.suite for name in (usual if given == "all" else [given])]
     runner.budget = options.budget or (0.01 if options.quick else 0.1 if names == ["tune"] else runner.budget)
     runner.timeout = options.timeout or runner.timeout
-    peers = [] if options.no_peers else runner.importable(suites.PEERS)
-    plan = suites.Plan(runner.gpu, options.speech, peers, not options.no_peers, options.recorded, options.long_speech)
+    plan = _plan(runner, options)
     chosen = {name: rows for name in names if (rows := suites.rows_of(name, plan, options.only, options.quick))}
     if not chosen:
         raise SystemExit(f"No row's name holds {options.only!r}.")

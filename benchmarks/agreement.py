@@ -8,9 +8,9 @@ from torch import Tensor
 from benchmarks.cases import Case, Result, Sample
 from benchmarks.steps import Outputs
 
-# For the losses and the gradients, by item size. Peers sum the lattice in float32, which can cost a long utterance's
+# For the losses and the gradients, by type. Peers sum the lattice in float32, which can cost a long utterance's
 # gradient 1%, and a joiner in bfloat16 rounds its logits more coarsely than the float16 that stands in for it.
-_TOLERANCES = {4: (1e-3, 0.05), 2: (0.1, 0.2)}
+_TOLERANCES = {"float32": (1e-3, 0.05), "float16": (0.01, 0.2), "bfloat16": (0.1, 0.2)}
 
 
 def sample_of(outputs: Outputs, case: Case) -> Sample:
@@ -20,7 +20,7 @@ def sample_of(outputs: Outputs, case: Case) -> Sample:
 
 def _part(gradient: Tensor, case: Case) -> Tensor:
     """Of the logits' gradient, whole frames: most cells hold almost nothing, but every path crosses each frame."""
-    if case.kind == "joint":
+    if case.kind in ("joint", "model"):
         return gradient.flatten()[:: 1 + 2 * (gradient.numel() // 100_000)]
     if case.kind == "packed":
         return gradient[:100]
@@ -40,6 +40,7 @@ def compare(sample: Sample, reference: Sample | None, case: Case) -> Result:
     ]
     loss, gradient = errors[0], max(errors[1:], default=0.0)
     result: Result = {"loss_error": loss, "gradient_error": gradient}
-    if loss > _TOLERANCES[case.itemsize][0] or gradient > _TOLERANCES[case.itemsize][1]:
+    loss_tolerance, gradient_tolerance = _TOLERANCES[case.dtype]
+    if loss > loss_tolerance or gradient > gradient_tolerance:
         result["failure"] = f"disagrees: by {loss:.1e} in the loss and {gradient:.1e} in the gradient"
     return result

@@ -14,6 +14,10 @@ OURS = "cupy_rnnt"
 Lengths = tuple[tuple[int, int], ...]  # Each utterance's frames and tokens.
 Result = dict[str, Any]
 Sample = list[np.ndarray]  # The losses, and a part of each gradient.
+PEER_CALL = (
+    "function(encoder_out, predictor_out, weight, bias, targets, logit_lengths, target_lengths, "
+    "*, blank, activation, dropout, durations)"
+)
 
 
 class Recording(NamedTuple):
@@ -29,7 +33,7 @@ class Case:
     lengths: Lengths
     tokens: int  # V, whose last class is the blank.
     dtype: str = "float32"
-    kind: str = "padded"  # Or "packed", "ctc" or "joint"; or for an aligner, "long-ctc" or "long-joint".
+    kind: str = "padded"  # Or "packed", "ctc", "joint" or "model"; or for an aligner, "long-ctc" or "long-joint".
     peaked: bool = False
     topology: str | TDT | MultiBlank = "regular"
     # The rest describes a joiner.
@@ -38,6 +42,9 @@ class Case:
     dropout: float = 0.0
     recording: Recording | None = None
     speech: Path | None = None  # A real recording, for an aligner.
+    # The encoder of a whole model.
+    encoder_layers: int = 0
+    encoder_width: int = 0
 
     @property
     def blank(self) -> int:
@@ -70,7 +77,8 @@ class Case:
         if self.recording:
             return self
         lengths = tuple((min(t // 16 + 2, 24), min(u // 16 + 1, 8)) for t, u in self.lengths[:2])
-        return replace(self, lengths=lengths, tokens=min(self.tokens, 40))
+        encoder = {"encoder_layers": min(self.encoder_layers, 1), "encoder_width": min(self.encoder_width, 32)}
+        return replace(self, lengths=lengths, tokens=min(self.tokens, 40), **encoder)
 
 
 class Entry(NamedTuple):
@@ -80,6 +88,7 @@ class Entry(NamedTuple):
     library: str = OURS  # Each has a worker of its own.
     job: str = "measure"
     exact: bool = True  # Whether it must agree with the row's first entry.
+    patient: bool = False  # Whether a peer gets as long as our own entries do.
 
 
 class Peer(NamedTuple):

@@ -18,11 +18,12 @@ _MARGIN = 4.0  # Nats by which a peaked model prefers the right arc. About a ten
 # Parakeet TDT 0.6B v3: 11%, and 6% with durations.
 _JOINER_MARGIN, _TDT_MARGIN, _DURATION_MARGIN = 4.0, 6.5, 6.5
 _COPIES = 8  # Of each hidden unit that steers a joiner, so that dropout leaves some.
+_SUBSAMPLING, _MEL_BINS = 8, 128  # Of Parakeet's encoder.
 
 
 class Inputs(NamedTuple):
     case: Case
-    floats: list[Tensor]  # The logits; or the joiner's two inputs, weight and bias.
+    floats: list[Tensor]  # The logits; or the joiner's two inputs, weight and bias; or a model's features.
     integers: tuple[Tensor, Tensor, Tensor]  # Targets, frames and labels.
 
 
@@ -35,7 +36,8 @@ def make_inputs(case: Case, device: str) -> Inputs:
     lengths = torch.tensor(case.lengths, device=device)
     # How many labels a trained model would have emitted by the end of each frame.
     due = torch.arange(1, frames + 1, device=device) * lengths[:, 1:] // lengths[:, :1]
-    floats = (_joiner if case.kind == "joint" else _logits)(case, following, due.minimum(lengths[:, 1:]))
+    make_floats = {"joint": _joiner, "model": _features}.get(case.kind, _logits)
+    floats = make_floats(case, following, due.minimum(lengths[:, 1:]))
     targets, frame_counts, label_counts = (x.int().contiguous() for x in (following[:, :-1], *lengths.T))
     return Inputs(case, [tensor.requires_grad_() for tensor in floats], (targets, frame_counts, label_counts))
 
@@ -50,6 +52,11 @@ def _recorded(case: Case, recording: Recording, device: str) -> Inputs:
     integers = np.searchsorted(outputs[: case.blank], targets), *zip(*case.lengths, strict=True)
     targets, frame_counts, label_counts = (torch.tensor(x, dtype=torch.int32, device=device) for x in integers)
     return Inputs(case, [x.contiguous().requires_grad_() for x in floats], (targets, frame_counts, label_counts))
+
+
+def _features(case: Case, following: Tensor, due: Tensor) -> list[Tensor]:
+    batch, frames = due.shape
+    return [torch.randn(batch, _SUBSAMPLING * frames, _MEL_BINS, dtype=getattr(torch, case.dtype), device=due.device)]
 
 
 def _logits(case: Case, following: Tensor, due: Tensor) -> list[Tensor]:

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 import cupy_rnnt.torch
-from benchmarks import agreement, aligners, host, meters, steps
+from benchmarks import agreement, aligners, host, meters, outside_peer, steps
 from benchmarks.cases import Case, Result, Task
 from benchmarks.inputs import make_inputs
 from cupy_rnnt._cuda import driver
@@ -65,6 +65,11 @@ def _exp_rate(threads: int) -> float:
 
 def version(module: str) -> Result:
     return {"version": str(getattr(importlib.import_module(module), "__version__", "unknown"))}
+
+
+def load_peer(name: str) -> Result:
+    outside_peer.load(name)
+    return {}
 
 
 def occupied(case: Case, device: str) -> Result:
@@ -117,6 +122,10 @@ def _verify(step: steps.Step, task: Task) -> Result:
         outputs = step()
     sample = agreement.sample_of(outputs, task.case)
     return peak | agreement.compare(sample, task.reference, task.case) | ({} if task.reference else {"sample": sample})
+
+
+def verify(task: Task) -> Result:
+    return _verify(_step(task), task)
 
 
 def weigh(task: Task) -> Result:

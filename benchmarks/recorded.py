@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from benchmarks.cases import Case, Recording
 from cupy_rnnt import TDT
 
 ARRAYS = ("encoder_out", "predictor_out", "weight", "bias", "targets", "logit_lengths", "target_lengths")
+UNREADABLE = OSError, EOFError, IndexError, TypeError, ValueError, zipfile.BadZipFile  # What a bad .npz raises.
 
 
 def recorded_case(

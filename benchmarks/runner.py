@@ -6,8 +6,9 @@ import collections
 import importlib.util
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
-from benchmarks.cases import OURS, Case, Peer, Result, Row, Task
+from benchmarks.cases import OURS, Case, Entry, Peer, Result, Row, Sample, Task
 from benchmarks.worker import Worker
 
 _START_SECONDS = 180  # For imports from a cold disk.
@@ -40,6 +41,15 @@ class Runner:
                 found += [peer] * ("version" in result)
         return found
 
+    def load_peer(self, name: str) -> None:
+        """Import a --peer in its own worker, or end the run with the reason."""
+        result = self._workers[name].call("load_peer", name, timeout=_START_SECONDS)
+        if "failure" in result:
+            raise SystemExit(
+                f"Cannot use --peer {name}: {result['failure'].removeprefix('failed: ')}\n"
+                "Its module must be in the current folder or on PYTHONPATH. See --help for what it is given."
+            )
+
     def _floor_ms(self, case: Case) -> float:
         live, total = case.live_cells * case.shape[-1], math.prod(case.shape)
         if self.gpu:
@@ -50,11 +60,13 @@ class Runner:
         case, results, reference = row.case, {}, None
         for entry in row.entries:
             peer = entry.library != OURS
-            task = Task(entry, case, self.device, self.budget, reference if entry.exact else None)
             worker = self._workers[entry.library]
             if entry.job == "first_call":
                 worker.close()  # It needs a fresh process.
-            result = worker.call(entry.job, task, timeout=self.timeout * (1 if peer else _OUR_PATIENCE))
+            if peer and case.dropout:
+                result = self._with_its_own_mask(entry, row)
+            else:
+                result = self._call(entry, case, reference if entry.exact else None)
             sample = result.pop("sample", None)
             if entry is row.entries[0]:
                 reference = sample
@@ -71,6 +83,22 @@ class Runner:
         elif suite == "loss":
             record |= self._ask("occupied", case, self.device)
         return record
+
+    def _call(self, entry: Entry, case: Case, reference: Sample | None = None) -> Result:
+        patience = _OUR_PATIENCE if entry.patient or entry.library == OURS else 1
+        task = Task(entry, case, self.device, self.budget, reference)
+        return self._workers[entry.library].call(entry.job, task, timeout=self.timeout * patience)
+
+    def _with_its_own_mask(self, peer: Entry, row: Row) -> Result:
+        """Compare a peer with the row's first entry without dropout, since their masks differ. Then time it with."""
+        undropped = replace(row.case, dropout=0.0)
+        ours = self._call(row.entries[0]._replace(job="verify"), undropped)
+        if "failure" in ours:
+            return {"failure": f"not compared: {row.entries[0].label} {ours['failure']}"}
+        verdict = self._call(peer._replace(job="verify"), undropped, ours["sample"])
+        if "failure" in verdict:
+            return verdict
+        return self._call(peer, row.case) | {name: verdict[name] for name in ("loss_error", "gradient_error")}
 
     def _ask(self, job: str, *arguments: object) -> Result:
         return self._workers[OURS].call(job, *arguments, timeout=self.timeout * _OUR_PATIENCE)

@@ -38,13 +38,13 @@ def _options(inputs: Inputs, **more: Any) -> dict[str, Any]:
     return {"blank": inputs.case.blank, "reduction": "none", **more}
 
 
-def _autocast(like: Tensor) -> torch.autocast:
+def autocast(like: Tensor) -> torch.autocast:
     half = like.dtype != torch.float32
     return torch.autocast(like.device.type, like.dtype if half else None, enabled=half)
 
 
 def joiner_logits(encoder: Tensor, predictor: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    with _autocast(encoder):
+    with autocast(encoder):
         return functional.linear(torch.tanh(encoder[:, :, None] + predictor[:, None]), weight, bias)
 
 
@@ -131,7 +131,7 @@ def fused(inputs: Inputs, check: bool = True) -> Training:
     options = _joiner_options(inputs, check=check)
 
     def forward() -> Tensor:
-        with _autocast(inputs.floats[0]):
+        with autocast(inputs.floats[0]):
             return ours.joint_rnnt_loss(*inputs.floats, *inputs.integers, **options)
 
     return Training(inputs, forward)
@@ -144,7 +144,7 @@ def pruned(inputs: Inputs) -> Training:
     lattice = {"blank": case.blank, "topology": case.topology}
 
     def forward() -> Tensor:
-        with _autocast(encoder):
+        with autocast(encoder):
             sides = heads[0](encoder), heads[1](predictor)
             simple = ours.additive_rnnt_loss(*sides, *inputs.integers, reduction="none", **lattice)
             starts = ours.choose_band_starts(*sides, *inputs.integers, band_width=BAND_WIDTH, **lattice)

@@ -20,6 +20,7 @@ PEERS = (
     Peer("warp_rnnt", "benchmarks.steps:warp_rnnt_loss", most_cpu_cells=0),
     Peer("fast_rnnt", "benchmarks.steps:fast_rnnt_loss"),
 )
+TRANSFORMERS = Peer("transformers", "benchmarks.whole_model:transducer")  # For the suite model alone.
 
 _LOSS = Entry(OURS, "benchmarks.steps:loss")
 _UNCHECKED = Entry("check=False", _LOSS.step, (("check", False),))
@@ -64,9 +65,10 @@ class Plan:
     gpu: bool
     lengths: Lengths
     peers: Sequence[Peer] = ()
-    with_torch: bool = False  # Whether PyTorch's own CTC takes part.
+    with_built_in: bool = False  # Whether PyTorch's own CTC and transformers' own loss take part.
     recorded: Case | None = None  # A real model's joiner.
     long_speech: Path | None = None  # A real recording, through that model and a CTC one.
+    outside_peers: Sequence[str] = ()  # Each --peer, as module:function.
 
     @property
     def batch(self) -> int:
@@ -79,6 +81,12 @@ class Plan:
 
     def speech(self, tokens: int = 500, batch: int | None = None) -> Case:
         return Case(self.lengths[: batch or self.batch], tokens)
+
+    @property
+    def outside(self) -> list[Entry]:
+        """The entries of the outside peers, for any row with a joiner."""
+        step = "benchmarks.outside_peer:step"
+        return [Entry(name, step, (("name", name),), library=name, patient=True) for name in self.outside_peers]
 
     def rivals(self, case: Case) -> list[Entry]:
         return [
@@ -140,33 +148,48 @@ def joint(plan: Plan) -> Iterator[Row]:
             case = replace(plan.speech(tokens), kind="joint", dtype=dtype, hidden=hidden)
             case, entries = (
                 replace(case, topology=topology, dropout=dropout),
-                [_FUSED, _PRUNED, *rivals * (tokens == 500)],
+                [_FUSED, _PRUNED, *rivals * (tokens == 500), *plan.outside],
             )
             if tokens == 500 or (dtype == "bfloat16" and not dropout):
                 yield Row(f"untrained {name}", case, entries)
             yield Row(f"trained-like {name}", replace(case, peaked=True), entries)
     for name, lengths in FLASH_BATCHES.items() if plan.gpu else ():
         case = Case(lengths, 1024, "float16", "joint", hidden=640, dropout=0.1)
-        yield Row(f"untrained Flash RNN-T {name}", case, [_FUSED])
-        yield Row(f"trained-like Flash RNN-T {name}", replace(case, peaked=True), [_FUSED])
+        yield Row(f"untrained Flash RNN-T {name}", case, [_FUSED, *plan.outside])
+        yield Row(f"trained-like Flash RNN-T {name}", replace(case, peaked=True), [_FUSED, *plan.outside])
 
 
 def recorded(plan: Plan) -> Iterator[Row]:
     """A real model's joiner and the loss, forward and backward."""
     if plan.recorded and plan.recorded.recording:
         for dtype in plan.dtypes:
-            yield Row(plan.recorded.recording.path.stem, replace(plan.recorded, dtype=dtype), [_FUSED, _PRUNED])
+            case = replace(plan.recorded, dtype=dtype)
+            yield Row(plan.recorded.recording.path.stem, case, [_FUSED, _PRUNED, *plan.outside])
 
 
 def large_joint(plan: Plan) -> Iterator[Row]:
     """The fused joiner on a batch whose logits would take about 27 GB."""
-    yield Row("untrained", replace(plan.speech(5000, 30), kind="joint"), [_FUSED])
+    yield Row("untrained", replace(plan.speech(5000, 30), kind="joint"), [_FUSED, *plan.outside])
+
+
+def model(plan: Plan) -> Iterator[Row]:
+    """A whole step, AdamW included, of a model of Parakeet TDT 0.6B's size. It is untrained, so every cell is scored.
+
+    Memory is the peak beyond the weights and AdamW's state. "Unfused" is transformers' own joiner and loss.
+    """
+    fused = Entry("fused", TRANSFORMERS.step, (("fused", True),))
+    unfused = Entry("unfused", TRANSFORMERS.step, (("fused", False),), library=TRANSFORMERS.name, patient=True)
+    encoder = Entry("encoder alone", "benchmarks.whole_model:encoder_alone", exact=False)
+    parakeet = {"topology": _TDT, "hidden": 640, "encoder_layers": 24, "encoder_width": 1024}
+    for batch in (8, 32) if plan.gpu else (1,):
+        case = replace(_even(batch, 188, 60, 8193), kind="model", dtype=plan.dtypes[-1], **parakeet)
+        yield Row(f"15 seconds, B={batch}", case, [fused, encoder, *[unfused] * plan.with_built_in])
 
 
 def ctc(plan: Plan) -> Iterator[Row]:
     """CTC from logits, forward and backward. The peer is PyTorch's log_softmax and ctc_loss."""
     peer = Entry("torch", "benchmarks.steps:torch_ctc", library="torch")
-    entries = [Entry(OURS, "benchmarks.steps:ctc"), *[peer] * plan.with_torch]
+    entries = [Entry(OURS, "benchmarks.steps:ctc"), *[peer] * plan.with_built_in]
     yield Row("CTC", replace(_even(16, 400, 80, 500), kind="ctc"), entries)
 
 
@@ -255,9 +278,10 @@ def tune(plan: Plan) -> Iterator[Row]:
 
 SUITES: dict[str, Callable[[Plan], Iterator[Row]]] = {
     suite.__name__.replace("_", "-"): suite
-    for suite in (loss, variants, joint, recorded, ctc, memory, growth, align, large_joint, tune, host)
+    for suite in (loss, variants, joint, recorded, ctc, memory, growth, align, large_joint, model, tune, host)
 }
-OPT_IN = ("align", "large-joint", "tune")
+OPT_IN = ("align", "large-joint", "model", "tune")
+WITH_A_JOINER = ("joint", "recorded", "large-joint")  # Where a --peer takes part.
 GPU_ONLY = ("tune",)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 
 from benchmarks.cases import Result
@@ -62,7 +63,7 @@ def section(suite: str, records: Sequence[Result]) -> str:
         for result in record["results"].values()
         if "over_empty" in result
     )
-    return f"### {suite}\n\n{SUITES[suite].__doc__}\n\n{table}" + (notes and f"\n{notes}")
+    return f"### {suite}\n\n{inspect.getdoc(SUITES[suite])}\n\n{table}" + (notes and f"\n{notes}")
 
 
 def _case(record: Result) -> Line:

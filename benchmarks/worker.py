@@ -26,6 +26,8 @@ def _serve(connection: Connection) -> None:
         try:
             result = getattr(jobs, job)(*arguments)
             meters.release()
+        except NotImplementedError as error:  # How a --peer declines a row.
+            result = {"failure": f"not offered: {error}"}
         except Exception as error:
             # After a CUDA error the process is of no more use, so the parent ends it.
             result = {"failure": f"failed: {type(error).__name__}: {str(error).strip()[:2000]}", "broken": True}

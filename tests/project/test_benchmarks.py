@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torchaudio
 
 from benchmarks import __main__ as command
 from benchmarks import aligners, long_inputs, long_speech, steps, suites, tables
@@ -132,6 +133,71 @@ def test_the_peers_three_batches_have_its_sizes():
     ):
         assert Case(lengths, 1).sizes == most
         assert Case(lengths, 1).live_cells == pytest.approx(cells, rel=0.01)
+
+
+def unfused(encoder, predictor, weight, bias, *transcripts, blank, activation, dropout, durations):
+    """A --peer as a user would write it."""
+    if durations:
+        raise NotImplementedError("it has no TDT")
+    hidden = getattr(torch, activation)(encoder[:, :, None] + predictor[:, None])
+    logits = torch.nn.functional.linear(torch.nn.functional.dropout(hidden, dropout), weight, bias)
+    return torchaudio.functional.rnnt_loss(logits.float(), *transcripts, blank, reduction="none")
+
+
+def with_another_activation(*arguments, **options):
+    return unfused(*arguments, **options | {"activation": "relu"})
+
+
+def summed(*arguments, **options):
+    return unfused(*arguments, **options).sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "only", "failure"),
+    [
+        ("unfused", "trained-like V=500, float32", None),
+        ("unfused", "trained-like V=1025, dropout, bfloat16", None),
+        ("unfused", "untrained Flash RNN-T short", None),
+        ("unfused", "trained-like V=8193 TDT, dropout, float32", "not offered: it has no TDT"),
+        ("with_another_activation", "untrained V=500, float32", "disagrees"),
+        ("with_another_activation", "untrained Flash RNN-T short", "disagrees"),
+        ("summed", "untrained V=500, float32", "each utterance's loss, [2]; got the shape []"),
+    ],
+)
+def test_an_outside_peer_gets_a_speed_up_only_if_it_agrees(runner, function, only, failure):
+    name = f"{__name__}:{function}"
+    (row,) = suites.rows_of("joint", suites.Plan(True, speech_lengths(None), outside_peers=[name]), only, quick=True)
+    record = runner.run("joint", row)
+    result = record["results"][name]
+    assert failure in result["failure"] if failure else "failure" not in result and "gradient_error" in result
+    assert ("fused speed-up" in tables.section("joint", [record])) == (failure is None)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("absent:loss", "No module named 'absent'"),
+        ("math:loss", "has no attribute 'loss'"),
+        ("math:sqrt", r"cannot be called as function\(encoder_out, predictor_out"),
+    ],
+)
+def test_an_outside_peer_that_cannot_be_called_ends_the_run_with_the_reason(runner, name, message):
+    with pytest.raises(SystemExit, match=f"Cannot use --peer {name}: .*{message}"):
+        runner.load_peer(name)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--peer peer.py:loss", "write my_peer:loss"),
+        ("--peer peer", "write my_peer:loss"),
+        ("--peer peer:loss --suite ctc", "needs a suite with a joiner"),
+    ],
+)
+def test_the_command_explains_a_misplaced_peer(capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        command.main(arguments.split())
+    assert message in capsys.readouterr().err
 
 
 def test_the_kernels_suite_prints_counts_for_both_architectures(tmp_path, capsys):
