@@ -1,7 +1,9 @@
 """Prove, test, sanitize and time the GPU code within ten minutes, and write check.json beside the logs.
 
 The part "first" takes under two minutes: it runs every kernel through each front end, and times the fused step.
-Any other argument, such as --lengths CSV or --suite joint, goes to the benchmark.
+The part "toolkits" runs what users call: Parakeet's joiner in each type, fuse under Trainer with LoRA, and align.
+The part "model" times a whole training step of a model of Parakeet's size. Both fail if a library is missing.
+Any other argument, such as --lengths CSV, --suite joint or --peer MODULE:FUNCTION, goes to the benchmark.
 Where the checkout has no .git, name its commit in CUPY_RNNT_COMMIT.
 """
 
@@ -11,10 +13,12 @@ import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import platform
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -27,18 +31,22 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+from benchmarks.recorded import UNREADABLE, recorded_case  # noqa: E402
 from cupy_rnnt._cuda.kernels import KERNELS  # noqa: E402
 
-TESTING_PARTS = ("tests", "memcheck", "racecheck")  # These run side by side. What is timed has the GPU to itself.
-PARTS = ("first", *TESTING_PARTS, "benchmark")
+KERNEL_PARTS = ("tests", "memcheck", "racecheck")  # Each must launch every kernel.
+TESTING_PARTS = (*KERNEL_PARTS, "toolkits")  # These run side by side. What is timed has the GPU to itself.
+PARTS = ("first", *TESTING_PARTS, "model", "benchmark")
 FRONT_ENDS = ("cupy", "torch", "tensorflow")
 SECONDS = 560  # For everything.
-FIRST_SHARE = 0.2  # Of that.
+# How the stages that are chosen divide that. A stage also gets what those before it have left.
+SHARES = {"first": 0.2, "testing": 0.36, "model": 0.16, "benchmark": 0.28}
 PROOFS_SHARE = 0.6  # Of the first part's time. The headline has all that they leave.
-SHARE_BEFORE_BENCHMARK = 0.45  # Of what the first part leaves.
 NOT_FOR_CUDA = "not built for CUDA"
 HEADLINE_ROWS, REHEARSED_ROWS = "Flash", "V=500"  # Of the suite joint. The former exist only on a GPU.
 GRACE_SECONDS = 10
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+REPORTED_PACKAGES = r"numpy$|torch(audio)?$|cupy(-|$)|tensorflow|keras$|transformers$|peft$|nvidia-(cublas|cuda-nvrtc)"
 TESTS = (
     "tests/backends/test_gpu.py",
     "tests/backends/test_groups.py",
@@ -77,16 +85,26 @@ def _parse() -> argparse.Namespace:
     add("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
     add("--front-ends", nargs="+", choices=FRONT_ENDS, help="for the first part; default: all that are installed")
     add("--tensorflow-python", metavar="PATH", help="the Python that has TensorFlow and CuPy, if it is another")
+    add("--toolkits-python", metavar="PATH", help="the Python that has transformers, peft and CuPy, if it is another")
+    add("--parakeet", type=Path, metavar="NPZ", help="Parakeet TDT 0.6B v3's real joiner, for the part toolkits")
     add("--seconds", type=float, help=f"for all the parts together; default: {SECONDS}, or a fifth for first alone")
     add("-k", dest="choice", metavar="EXPRESSION", help="keep only the tests that this selects, as in pytest")
     add("--rehearse", action="store_true", help="without a GPU: on the emulator, unsanitized, with tiny benchmarks")
     options, rest = parser.parse_known_args()
     options.benchmark, options.output = rest, options.output.resolve()
-    options.seconds = options.seconds or SECONDS * (FIRST_SHARE if options.parts == ["first"] else 1)
+    # The tests run in another folder. A link is not followed, since it may be what makes a virtual environment.
+    python = options.toolkits_python or sys.executable
+    options.toolkits_python = os.path.abspath(shutil.which(python) or python)
+    options.seconds = options.seconds or SECONDS * (SHARES["first"] if options.parts == ["first"] else 1)
     installed = [name for name in FRONT_ENDS if name == "cupy" or importlib.util.find_spec(name)]
     options.front_ends = options.front_ends or [
         *dict.fromkeys(installed + ["tensorflow"] * bool(options.tensorflow_python))
     ]
+    if options.parakeet:
+        try:
+            recorded_case(options.parakeet, "relu", range(5), blank=8192, without=(), classes=None)
+        except UNREADABLE as error:
+            parser.error(f"--parakeet {options.parakeet} is not an .npz of that model's joiner: {error}")
     options.cards = _output_of("nvidia-smi", "--query-gpu=name,compute_cap,memory.total,driver_version", "--format=csv")
     if not options.cards and not options.rehearse:
         parser.error("nvidia-smi finds no GPU. Pass --rehearse to try this script without one.")
@@ -109,9 +127,7 @@ def _output_of(*command: str) -> list[str]:
 def _setting(options: argparse.Namespace) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in importlib.metadata.distributions():
-        if re.match(
-            r"numpy$|torch(audio)?$|cupy(-|$)|tensorflow|keras$|nvidia-(cublas|cuda-nvrtc)", package.name or ""
-        ):
+        if re.match(REPORTED_PACKAGES, package.name or ""):
             versions.setdefault(package.name, package.version)
     versions["compute-sanitizer"] = " ".join(_output_of("compute-sanitizer", "--version")[-1:]) or None
     commit = os.environ.get("CUPY_RNNT_COMMIT") or "".join(_output_of("git", "describe", "--always", "--dirty"))
@@ -120,17 +136,23 @@ def _setting(options: argparse.Namespace) -> dict[str, Any]:
     return {"rehearsal": options.rehearse, "cards": cards, "versions": versions, "commit": commit or None}
 
 
-def _pytest(name: str, options: argparse.Namespace, scratch: Path) -> Part:
+def _pytest(python: str, findings: Path, sixteenths: int, *choices: str | None) -> list[str]:
+    """The command, with this share of the cores, for the tests that all the choices select."""
+    workers = min(os.cpu_count() or 1, 16) * sixteenths // 16
+    command = [python, "-m", "pytest", "-p", "gpu_tests", f"--findings={findings}", "-p", "no:cacheprovider"]
+    command += ["-q", "--tb=short", "--durations=10", "--continue-on-collection-errors", "--ignore-glob=*tensorflow*"]
+    command += ["-k", " and ".join(f"({choice})" for choice in choices if choice)]
+    return command + ["-n", str(workers), "--dist=worksteal"] * (workers > 1)
+
+
+def _kernel_tests(name: str, options: argparse.Namespace, scratch: Path) -> Part:
     sanitizing, findings = name != "tests", scratch / f"{name}.json"
     backends = ("emulator", "torch-emulator") if options.rehearse else ("cupy", "torch-cuda")
-    workers = min(os.cpu_count() or 1, 16) * (3 if sanitizing else 10) // 16
-    choices = [choice for choice in (options.choice, SANITIZED_CHOICE * sanitizing) if choice]
-    command = [sys.executable, "-m", "pytest", "-p", "gpu_tests", f"--findings={findings}", "-p", "no:cacheprovider"]
-    command += ["-q", "--tb=short", "--durations=10", "--continue-on-collection-errors", "--ignore-glob=*tensorflow*"]
-    command += ["-k", " and ".join(f"({choice})" for choice in choices), *(SANITIZED if sanitizing else TESTS)]
-    command += ["-n", str(workers), "--dist=worksteal"] * (workers > 1)
-    environment = {"CUPY_RNNT_TEST_BACKENDS": ",".join(backends), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    if sanitizing:
+        command = [*_pytest(sys.executable, findings, 3, options.choice, SANITIZED_CHOICE), *SANITIZED]
+    else:
+        command = [*_pytest(sys.executable, findings, 10, options.choice), *TESTS]
+    environment = ONE_THREAD | {"CUPY_RNNT_TEST_BACKENDS": ",".join(backends), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     if sanitizing and not options.rehearse:
         # Libraries probe the driver with calls that fail, and the races inside cuBLAS are not ours to judge.
         tool = ["compute-sanitizer", f"--tool={name}", "--error-exitcode=1", "--report-api-errors=no"]
@@ -141,18 +163,30 @@ def _pytest(name: str, options: argparse.Namespace, scratch: Path) -> Part:
     return Part(name, command, environment, findings)
 
 
+def _toolkit_tests(options: argparse.Namespace, scratch: Path) -> Part:
+    findings = scratch / "toolkits.json"
+    command = [*_pytest(options.toolkits_python, findings, 3, options.choice), "--toolkits", "tests/toolkits"]
+    environment = ONE_THREAD | {
+        "CUPY_RNNT_TEST_DEVICE": "cpu" if options.rehearse else "cuda",
+        "CUPY_RNNT_TEST_JOINER": str(options.parakeet.resolve()) if options.parakeet else "",
+        # With several GPUs in sight, Trainer would multiply the batch.
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
+    }
+    return Part("toolkits", command + ["--emulate"] * options.rehearse, environment, findings)
+
+
 def _proof(front_end: str, options: argparse.Namespace, scratch: Path) -> Part:
     python = (front_end == "tensorflow" and options.tensorflow_python) or sys.executable
     findings = scratch / f"{front_end}.json"
     command = [python, str(ROOT / "scripts" / "gpu_proof.py"), front_end, str(findings)]
     # TensorFlow would take all the memory from the other two.
-    environment = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    environment = ONE_THREAD | {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
     return Part(front_end, command + ["--rehearse"] * options.rehearse, environment, findings)
 
 
-def _benchmark(name: str, options: argparse.Namespace, *arguments: str) -> Part:
+def _benchmark(name: str, options: argparse.Namespace, *arguments: str, python: str = sys.executable) -> Part:
     folder = options.output / name
-    command = [sys.executable, "-m", "benchmarks", "--output", str(folder)]
+    command = [python, "-m", "benchmarks", "--output", str(folder)]
     command += ["--device", "cpu", "--quick"] if options.rehearse else ["--device", "cuda"]
     return Part(name, [*command, *arguments], {}, folder / "results.json")
 
@@ -194,14 +228,14 @@ def _run(part: Part, options: argparse.Namespace, seconds: float) -> dict[str, A
     with contextlib.suppress(OSError, ValueError):  # A part that was cut short may have left nothing.
         result |= json.loads(part.findings.read_text())
     lines = log.read_text(errors="replace").splitlines()
-    if part.name in TESTING_PARTS:
+    if part.name in KERNEL_PARTS:
         result["sanitizer"] = [line.strip("= ") for line in lines if re.match("=+ (ERROR|RACECHECK) SUMMARY", line)]
         result["kernels_not_launched"] = [kernel for kernel in KERNELS if kernel not in result.get("launches", ())]
         if outcome == "passed" and result["kernels_not_launched"] and not options.choice:
             result["outcome"] = f"missed the kernels {', '.join(result['kernels_not_launched'])}"
     print(
         f"{part.name}: {result['outcome']} after {result['seconds']:.0f} s",
-        *lines[-(1 if outcome == "passed" and part.name != "headline" else 15) :],
+        *lines[-(1 if outcome == "passed" and part.name not in ("headline", "model") else 15) :],
         sep="\n    ",
         flush=True,
     )
@@ -210,17 +244,25 @@ def _run(part: Part, options: argparse.Namespace, seconds: float) -> dict[str, A
 
 def _plan(options: argparse.Namespace, scratch: Path) -> list[tuple[list[Part], float]]:
     """Groups of parts that run side by side, each with the second by which it must have ended."""
-    stages, first_ends = [], 0.0
-    if "first" in options.parts:
-        first_ends = options.seconds * (FIRST_SHARE if options.parts[1:] else 1)
-        stages.append(([_proof(name, options, scratch) for name in options.front_ends], PROOFS_SHARE * first_ends))
+    chosen = {"testing" if name in TESTING_PARTS else name for name in options.parts}
+    shares = {stage: share for stage, share in SHARES.items() if stage in chosen}
+    elapsed = dict(zip(shares, itertools.accumulate(shares.values()), strict=True))
+    ends = {stage: options.seconds * share / sum(shares.values()) for stage, share in elapsed.items()}
+    stages = []
+    if "first" in chosen:
+        stages.append(([_proof(name, options, scratch) for name in options.front_ends], PROOFS_SHARE * ends["first"]))
         rows = "--suite", "joint", "--no-peers", "--only", REHEARSED_ROWS if options.rehearse else HEADLINE_ROWS
         if importlib.util.find_spec("torch"):  # The benchmark runs on it.
-            stages.append(([_benchmark("headline", options, *options.benchmark, *rows)], first_ends))
-    share = SHARE_BEFORE_BENCHMARK if "benchmark" in options.parts else 1
-    testing = [_pytest(name, options, scratch) for name in options.parts if name in TESTING_PARTS]
-    stages.append((testing, first_ends + share * (options.seconds - first_ends)))
-    if "benchmark" in options.parts:
+            stages.append(([_benchmark("headline", options, *options.benchmark, *rows)], ends["first"]))
+    if "testing" in chosen:
+        testing = [_kernel_tests(name, options, scratch) for name in options.parts if name in KERNEL_PARTS]
+        testing += [_toolkit_tests(options, scratch)] * ("toolkits" in options.parts)
+        stages.append((testing, ends["testing"]))
+    if "model" in chosen:
+        stages.append(
+            ([_benchmark("model", options, "--suite", "model", python=options.toolkits_python)], ends["model"])
+        )
+    if "benchmark" in chosen:
         stages.append(([_benchmark("benchmark", options, "--suite", *SUITES, *options.benchmark)], options.seconds))
     return stages
 
