@@ -1,12 +1,17 @@
-"""A pytest plugin for CI: outside test_gpu.py a skip is a failure, so that no proof can drop out unseen."""
+"""A pytest plugin for CI that makes a skip a failure, so that no proof can drop out unseen.
+
+Only test_gpu.py may skip, and the tests that tests/conftest.py names as removed from the installed PyTorch.
+"""
 
 import pytest
 
 
 def _fail_if_skipped(report):
-    if report.skipped and not report.nodeid.partition("::")[0].endswith("test_gpu.py"):
+    needs_gpu = report.nodeid.partition("::")[0].endswith("test_gpu.py")
+    is_removed = "removed_from_torch" in getattr(report, "keywords", ())
+    if report.skipped and not (needs_gpu or is_removed):
         report.outcome = "failed"
-        report.longrepr = f"Only tests that need a GPU may be skipped in CI: {report.longrepr}"
+        report.longrepr = f"Only tests that need a GPU or TorchScript may be skipped in CI: {report.longrepr}"
     return report
 
 

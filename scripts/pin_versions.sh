@@ -11,7 +11,7 @@ trap 'rm -r "$work"' EXIT
 resolve() {
     cp "$1" "$work/pins.txt"
     uv pip compile --quiet --universal --no-header --no-annotate --output-file "$work/pins.txt" \
-        ${upgrade[@]+"${upgrade[@]}"} "${@:2}"
+        --no-emit-package cupy-rnnt ${upgrade[@]+"${upgrade[@]}"} "${@:2}"
     cat "$work/pins.txt"
 }
 
@@ -19,8 +19,7 @@ resolve() {
 printf '%s\n' '.[test,align,examples,cuda13]' 'torch==2.14.1' fastrlock >"$work/main.in"
 {
     echo '# The tested version of every package that the test scripts install. To rewrite: bash scripts/pin_versions.sh'
-    resolve requirements-test.txt --python-version 3.10 "$work/main.in" --group tools --group toolkits \
-        --no-emit-package cupy-rnnt
+    resolve requirements-test.txt --python-version 3.10 "$work/main.in" --group tools --group toolkits
     resolve requirements-test.txt --python-version 3.10 --no-deps --group toolkits-without-requirements
 } >"$work/main.txt"
 cp "$work/main.txt" requirements-test.txt
@@ -39,4 +38,4 @@ pin_other_pytorch() {
 }
 pin_other_pytorch requirements-test-newest.txt "The newest PyTorch" 3.11 torch==2.16.0
 pin_other_pytorch requirements-test-cuda12.txt "The last PyTorch for CUDA 12" 3.10 \
-    torch==2.10.0 torchaudio==2.10.0 cupy-cuda12x
+    torch==2.10.0 torchaudio==2.10.0 '.[cuda12]'

@@ -13,6 +13,24 @@ torch.set_float32_matmul_precision("highest")
 BACKENDS = all_backends()
 collect_ignore = [] if "tensorflow" in map(repr, BACKENDS) else ["front_ends_tf"]
 
+# PyTorch 2.16 has removed TorchScript. These tests, by the start of their names, are skipped there.
+NEED_TORCHSCRIPT = (
+    "test_a_saved_script[",
+    "test_a_saved_trace[",
+    "test_a_script_optimised_without_gradients_still_gives_them",
+    "test_a_script_refuses_an_unknown_reduction",
+    "test_a_trace_made_without_gradients_still_gives_them",
+    "test_any_other_layer_gets_stored_logits_and_one_warning[script-",
+    "test_any_other_layer_gets_stored_logits_and_one_warning[scripted function-",
+    "test_scripted_torchaudio",
+)
+
+
+def pytest_itemcollected(item):
+    if not hasattr(torch.jit, "script") and item.name.startswith(NEED_TORCHSCRIPT):
+        item.add_marker(pytest.mark.removed_from_torch)
+        item.add_marker(pytest.mark.skip(reason=f"PyTorch {torch.__version__} has no TorchScript"))
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
