@@ -47,7 +47,8 @@ def assert_resizable(tensors):
 
 
 CALLS = STEPS | {name: functools.partial(_module, name) for name in released.MODULES}
-CALLS |= {name: released.PROGRAMS[name] for name in ("alignment", "occupancy")}
+CALLS["alignment"] = lambda *given: tuple(vars(losses.rnnt_align(*released.stored(*given), blank=-1)).values())
+CALLS["occupancy"] = released.PROGRAMS["occupancy"]
 CALLS["ctc_align"] = lambda *given: losses.ctc_align(given[0], *given[4:], blank=-1)
 CALLS["joint_align"] = lambda *given: losses.joint_rnnt_align(*given, blank=-1, activation="tanh")
 CALLS["warp_rnnt"] = lambda *given: warp_rnnt.rnnt_loss(*released.stored(*given), blank=8, average_frames=True)
