@@ -3,7 +3,8 @@
     python -m benchmarks.objectives parakeet.npz --durations 0 1 2 3 4 --rows 0
 
 The student is the model with noise on both inputs. An utterance's hypotheses are its transcript, and copies with one
-label changed that keep its predictor_out.
+label changed that keep its predictor_out. For word errors, the hypotheses' losses are divided by their lengths, so that
+each has a gradient. On stored logits, the divergence is taken over the whole lattice.
 """
 
 from __future__ import annotations
