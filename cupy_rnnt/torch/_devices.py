@@ -127,6 +127,12 @@ class GpuTensors:
         target.copy_(torch.from_numpy(source), non_blocking=True)  # CUDA takes pageable bytes at once.
 
     def matmul(self, left: Tensor, right: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+        """Multiply under the user's settings, as an unfused layer would.
+
+        By default cuBLAS may add the partial sums of a half result in that half type. The screen's proof does not mind:
+        see docs/mathematics.md. The switch is shared by all threads, so it is not ours to turn off, even briefly. The
+        long sums over the cells go through ``add_matmul``, whose result and partial sums are float32.
+        """
         _matmul(left, right, out, bias)
 
     def add_matmul(self, left: Tensor, right: Tensor, total: Tensor) -> None:
