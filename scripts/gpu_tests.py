@@ -7,6 +7,7 @@ import collections
 import contextlib
 import importlib.util
 import json
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -16,11 +17,13 @@ from cupy_rnnt._cuda import driver
 from cupy_rnnt._cuda.backend import CudaBackend
 
 MARKER = "on_device"
-# What the marked tests need beside the library's own tests. librosa makes Parakeet's features.
-TOOLKIT_LIBRARIES = ("accelerate", "librosa", "peft", "sentencepiece", "soxr", "torchaudio", "transformers")
+# What the marked tests need beside the library's own tests.
+TOOLKIT_LIBRARIES = ("accelerate", "peft", "sentencepiece", "soxr", "torchaudio", "transformers")
+IMPORT_ERROR = re.compile(r"^E +(?:Import|ModuleNotFound)Error: *(?:\nE +)?(.+)", re.MULTILINE)  # As pytest prints it.
 
 _outcomes, _launches = collections.Counter(), collections.Counter()
 _failures, _without_kernels = [], []  # The names of tests.
+_import_errors = []  # Such as that of an older transformers, which needs librosa.
 _errors = {}  # The figures that tests record under this name.
 
 
@@ -86,12 +89,15 @@ def _count(report):
     _outcomes[report.outcome] += 1
     if report.failed:
         _failures.append(report.nodeid)
+        _import_errors.extend(IMPORT_ERROR.findall(report.longreprtext))
 
 
 def _toolkits_fault():
     """Why the marked tests prove less than they should, even if none has failed."""
     if missing := [name for name in TOOLKIT_LIBRARIES if not importlib.util.find_spec(name)]:
         return f"lacks {', '.join(missing)} (install what is lacking, or pass --toolkits-python)"
+    if _import_errors:
+        return f"lacks a library ({_import_errors[0]})"
     if _outcomes["skipped"]:
         return f"skipped {_outcomes['skipped']} of its tests"
     if _without_kernels and not _failures:

@@ -62,10 +62,10 @@ def test_the_gpu_check_ends_each_part_that_runs_out_of_time(tmp_path):
 
 
 def test_the_parts_that_need_a_missing_library_name_it_and_fail(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(transformers=None, librosa=None)")
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(transformers=None, peft=None)")
     arguments = "--parts", "toolkits", "model", "-k", "no_test_has_this_name"
     parts = check_gpu(tmp_path, *arguments, status=1, PYTHONPATH=str(tmp_path))["parts"]
-    assert re.match("lacks .*librosa.*transformers", parts["toolkits"]["outcome"])
+    assert re.match("lacks .*peft.*transformers", parts["toolkits"]["outcome"])
     assert parts["model"]["outcome"] == "failed" and "needs transformers" in (tmp_path / "model.log").read_text()
 
 

@@ -16,18 +16,18 @@ ABSENT = "av", "bitsandbytes", "deepspeed", "espnet2", "jiwer", "keras", "nemo",
 
 
 def toolkits_part(folder, *arguments):
-    """Run pytest as that part does, and return what it prints and what it finds."""
+    """Run pytest as that part does, and return the ended process and what it has found."""
     program = f"import sys, pytest; sys.modules.update(dict.fromkeys({ABSENT})); sys.exit(pytest.main())"
     command = [sys.executable, "-c", program, "-q", "-p", "gpu_tests", "--toolkits", f"--findings={folder}/found.json"]
     environment = os.environ | {"PYTHONPATH": python_path(ROOT / "scripts")}
     result = subprocess.run([*command, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout, json.loads((folder / "found.json").read_text())
+    return result, json.loads((folder / "found.json").read_text())
 
 
 def test_the_marked_tests_cover_what_users_call_and_need_no_other_toolkit(tmp_path):
-    listed, findings = toolkits_part(tmp_path, "--collect-only", "tests/toolkits")
-    files = {line.partition("::")[0] for line in listed.splitlines() if "::" in line}
+    result, findings = toolkits_part(tmp_path, "--collect-only", "tests/toolkits")
+    assert result.returncode == 0, result.stdout + result.stderr
+    files = {line.partition("::")[0] for line in result.stdout.splitlines() if "::" in line}
     sources = "".join((ROOT / file).read_text(encoding="utf-8") for file in files)
     assert [
         call for call in ("JointRNNTLoss(", ".train()", "with_lora", "fuse(", "align(") if call not in sources
@@ -35,7 +35,14 @@ def test_the_marked_tests_cover_what_users_call_and_need_no_other_toolkit(tmp_pa
     assert "outcome" not in findings
 
 
-@pytest.mark.parametrize(("body", "outcome"), [("pytest.skip()", "skipped 1"), ("pass", "launched no kernel")])
+@pytest.mark.parametrize(
+    ("body", "outcome"),
+    [
+        ("pytest.skip()", "skipped 1"),
+        ("pass", "launched no kernel"),
+        ("import nemo", "lacks a library (import of nemo"),
+    ],
+)
 def test_a_marked_test_that_proves_nothing_fails_the_part(tmp_path, body, outcome):
     (tmp_path / "test_idle.py").write_text(f"import pytest\n@pytest.mark.on_device\ndef test_idle(): {body}")
     assert toolkits_part(tmp_path, tmp_path / "test_idle.py")[1]["outcome"].startswith(outcome)
