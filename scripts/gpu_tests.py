@@ -53,17 +53,28 @@ def pytest_collection_modifyitems(config, items):
         driver.cupy().cuda.set_allocator(None)
 
 
+@contextlib.contextmanager
+def _emulated():
+    """Send CPU tensors to the emulated kernels, which then take the CPU's autocast for that of a GPU."""
+    import torch  # Not before conftest.py has prepared the environment.
+
+    from support.front_ends import on_emulator
+
+    enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    of_the_cpu = {"is_autocast_enabled": lambda *_: enabled("cpu"), "get_autocast_dtype": lambda *_: dtype("cpu")}
+    with on_emulator(), mock.patch.multiple(torch, **of_the_cpu):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _count_launches(record_property, pytestconfig):
-    from support.front_ends import on_emulator  # Not before conftest.py has prepared the environment.
-
     launch, counts = CudaBackend.launch, collections.Counter()
 
     def counted(backend, name, plan, stream, grid, /, *arguments, **keywords):
         counts[name] += bool(grid[0])
         return launch(backend, name, plan, stream, grid, *arguments, **keywords)
 
-    placed = on_emulator if pytestconfig.getoption("emulate") else contextlib.nullcontext
+    placed = _emulated if pytestconfig.getoption("emulate") else contextlib.nullcontext
     with mock.patch.object(CudaBackend, "launch", counted), placed():
         yield
     record_property("launches", dict(+counts))
