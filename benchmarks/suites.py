@@ -181,7 +181,7 @@ def model(plan: Plan) -> Iterator[Row]:
     unfused = Entry("unfused", TRANSFORMERS.step, (("fused", False),), library=TRANSFORMERS.name, patient=True)
     encoder = Entry("encoder alone", "benchmarks.whole_model:encoder_alone", exact=False)
     parakeet = {"topology": _TDT, "hidden": 640, "encoder_layers": 24, "encoder_width": 1024}
-    for batch in (8, 32) if plan.gpu else (1,):
+    for batch in (8, 16) if plan.gpu else (1,):
         case = replace(_even(batch, 188, 60, 8193), kind="model", dtype=plan.dtypes[-1], **parakeet)
         yield Row(f"15 seconds, B={batch}", case, [fused, encoder, *[unfused] * plan.with_built_in])
 
