@@ -10,4 +10,6 @@ if [ $# = 0 ]; then
     # The kernels have their own tests, so the emulated front end runs only the behaviour table and its own.
     CUPY_RNNT_TEST_BACKENDS=tensorflow,tensorflow-emulator run_pytest "$toolkits/bin/python" -n 2 --dist worksteal \
         tests/losses tests/front_ends_tf -k "tensorflow and (not emulator or front_ends_tf or test_behaviour)"
+    TF_USE_LEGACY_KERAS=1 CUPY_RNNT_TEST_BACKENDS=tensorflow run_pytest "$toolkits/bin/python" -n 2 \
+        tests/front_ends_tf/test_tensorflow_keras.py -k "not keras_3"
 fi

@@ -1,6 +1,6 @@
 """What a Keras model makes of the loss that the layer adds.
 
-Keras shows a layer neither ``sample_weight`` nor the compiled loss. So four methods of ``keras.Model`` are
+Keras shows a layer neither ``sample_weight`` nor the compiled loss. So some methods of ``keras.Model`` are
 wrapped once a layer has been made. For a model without the layer they do just what they did.
 """
 
@@ -15,7 +15,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from cupy_rnnt.tensorflow._keras_versions import IS_LEGACY, added_losses_replaced, compiled_with
+
 _NOTE = "_cupy_rnnt_call"  # The attribute of an added tensor that holds its LayerCall, as Keras attaches masks.
+_Handler = Callable[[Callable[[], Any], dict[str, Any]], Any]  # Takes the method's call, and its arguments by name.
 
 
 @dataclass
@@ -61,24 +64,30 @@ class LayerCall:
 
 @functools.cache
 def inform_models_of(layer_type: type) -> None:
-    def wrap(name: str, handler: Callable[[Callable[[], Any], dict[str, Any]], Any]) -> None:
-        method = getattr(tf.keras.Model, name)
-        signature = inspect.signature(method)
+    """Wrap the methods of ``keras.Model``: all of them, or none if one is missing."""
+    handlers: dict[str, _Handler] = {"fit": _keep_weights, "evaluate": _keep_weights, "compute_loss": _weighted_once}
+    if IS_LEGACY:
+        handlers |= {"train_on_batch": _keep_weights, "test_on_batch": _keep_weights}
+        handlers |= {"train_step": _require_counted, "test_step": _require_counted}
+    else:
+        handlers["_compute_loss"] = _with_weights  # Round a subclass's compute_loss, which may read self.losses itself.
+    methods = {name: _wrapped(getattr(tf.keras.Model, name), handlers[name], layer_type) for name in handlers}
+    for name, method in methods.items():
+        setattr(tf.keras.Model, name, method)
 
-        @functools.wraps(method)
-        def wrapped(model: Any, *args: Any, **kwargs: Any) -> Any:
-            if not any(isinstance(layer, layer_type) for layer in model._flatten_layers()):
-                return method(model, *args, **kwargs)
-            bound = signature.bind(model, *args, **kwargs)
-            bound.apply_defaults()
-            return handler(lambda: method(*bound.args, **bound.kwargs), bound.arguments)
 
-        setattr(tf.keras.Model, name, wrapped)
+def _wrapped(method: Callable[..., Any], handler: _Handler, layer_type: type) -> Callable[..., Any]:
+    signature = inspect.signature(method)
 
-    wrap("fit", _keep_weights)
-    wrap("evaluate", _keep_weights)
-    wrap("_compute_loss", _with_weights)  # Round a subclass's compute_loss, which may read self.losses itself.
-    wrap("compute_loss", lambda proceed, arguments: _with_weights(lambda: _once(proceed, arguments), arguments))
+    @functools.wraps(method)
+    def wrapped(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(layer, layer_type) for layer in model._flatten_layers()):
+            return method(model, *args, **kwargs)
+        bound = signature.bind(model, *args, **kwargs)
+        bound.apply_defaults()
+        return handler(lambda: method(*bound.args, **bound.kwargs), bound.arguments)
+
+    return wrapped
 
 
 def require_weights_kept() -> None:
@@ -105,7 +114,7 @@ def _keep_weights(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
 
 
 def _as_targets(model: Any, weights: Any) -> Any:
-    readers = tf.nest.flatten([_compiled(model, name) for name in ("loss", "metrics", "weighted_metrics")])
+    readers = tf.nest.flatten([compiled_with(model, name) for name in ("loss", "metrics", "weighted_metrics")])
     if any(reader is not None for reader in readers):
         raise ValueError(
             "y is None beside sample_weight, but the model's compiled loss or metrics need targets. Pass y."
@@ -113,27 +122,46 @@ def _as_targets(model: Any, weights: Any) -> Any:
     return weights
 
 
+def _require_counted(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    """Refuse a step of tf_keras whose ``compute_loss`` read the added loss without the weights or other replicas."""
+    logs = proceed()
+    _, _, weights = tf.keras.utils.unpack_x_y_sample_weight(arguments["data"])
+    if weights is not None or tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        for call in _calls_in(arguments["self"]):
+            if not call.counted:
+                raise ValueError(
+                    f"In tf_keras, sample_weight and the other replicas reach {call.name} only through "
+                    "Model.compute_loss. Call super().compute_loss in your own, instead of summing self.losses."
+                )
+    return logs
+
+
+def _calls_in(model: Any) -> list[LayerCall]:
+    return [getattr(term, _NOTE) for term in model.losses if hasattr(term, _NOTE)]
+
+
+def _weighted_once(proceed: Callable[[], tf.Tensor], arguments: dict[str, Any]) -> tf.Tensor:
+    return _with_weights(lambda: _once(proceed, arguments), arguments)
+
+
 def _with_weights(proceed: Callable[[], tf.Tensor], arguments: dict[str, Any]) -> tf.Tensor:
     model, outputs, replicas = arguments["self"], arguments["y_pred"], tf.distribute.get_replica_context()
-    if model._losses_override:  # An outer call has weighed them.
-        return proceed()
-    terms = list(model.losses)
-    for index, term in enumerate(terms):
+
+    def weighted(term: tf.Tensor) -> tf.Tensor:
         if (call := getattr(term, _NOTE, None)) is None:
-            continue
-        weighted = call.reduced(_weights_for(call, outputs, arguments["sample_weight"]), replicas)
-        terms[index] = weighted * _loss_weight(model, call, outputs)
-        setattr(terms[index], _NOTE, call)
-    model._losses_override.extend(terms)  # Keras reads these in place of the layers' own.
-    try:
+            return term
+        term = call.reduced(_weights_for(call, outputs, arguments["sample_weight"]), replicas)
+        term *= _loss_weight(model, call, outputs)
+        setattr(term, _NOTE, call)
+        return term
+
+    with added_losses_replaced(model, weighted):
         return proceed()
-    finally:
-        model._losses_override.clear()
 
 
 def _once(proceed: Callable[[], tf.Tensor], arguments: dict[str, Any]) -> tf.Tensor:
     """Refuse a total that depends on the layer's result. An eager step shows that only when it is differentiated."""
-    calls = [getattr(term, _NOTE) for term in arguments["self"].losses if hasattr(term, _NOTE)]
+    calls = _calls_in(arguments["self"])
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch([call.result for call in calls])
         total = proceed()
@@ -154,16 +182,12 @@ def _counted_twice(call: LayerCall) -> ValueError:
 
 def _loss_weight(model: Any, call: LayerCall, outputs: Any) -> float:
     """The entry of compile's ``loss_weights`` for the layer's result, if that is an output and has one."""
-    weights = _compiled(model, "loss_weights")
+    weights = compiled_with(model, "loss_weights")
     if tf.nest.is_nested(weights):
         weights = next(iter(_entries_for(call, outputs, weights)), None)
     elif not any(output is call.result for output in tf.nest.flatten(outputs)):
         weights = None
     return 1.0 if weights is None else float(weights)
-
-
-def _compiled(model: Any, argument: str) -> Any:
-    return model._compile_config.config[argument] if model.compiled else None
 
 
 def _weights_for(call: LayerCall, outputs: Any, weights: Any) -> tf.Tensor | None:

@@ -13,6 +13,7 @@ from cupy_rnnt._core.options import CHECKS, Topology, parse_options
 from cupy_rnnt._topology import TDT, MultiBlank
 from cupy_rnnt.tensorflow._added_loss import LayerCall, inform_models_of, require_weights_kept
 from cupy_rnnt.tensorflow._functional import rnnt_loss
+from cupy_rnnt.tensorflow._keras_versions import require_supported_keras
 from cupy_rnnt.tensorflow._recomputing import is_recomputed
 
 _TOPOLOGIES = {kind.__name__: kind for kind in (TDT, MultiBlank)}
@@ -43,6 +44,7 @@ class RNNTLoss(tf.keras.layers.Layer):
         **layer_arguments: Any,
     ) -> None:
         given = locals()
+        require_supported_keras()
         super().__init__(**{**layer_arguments, "autocast": False})
         self.supports_jit = False
         for name in _KEYWORDS:

@@ -72,7 +72,7 @@ def _call(operation: Operation[Any], given: Tensors, options: Options) -> dict[s
     if tf.__internal__.get_enclosing_xla_context() is not None:
         raise RuntimeError(
             "XLA cannot compile cupy_rnnt's losses. Pass jit_compile=False to model.compile or tf.function, or use "
-            "the layer RNNTLoss, which tells Keras so. A function that holds only the network can still be compiled."
+            "the layer RNNTLoss, which tells Keras 3 so. A function that holds only the network can still be compiled."
         )
     _forbid_export()
     names, specs = list(given), {**_sketch(operation, given, options), _PLACE: Spec((), "int64")}

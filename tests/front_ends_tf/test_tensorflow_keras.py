@@ -1,7 +1,8 @@
-"""The layer in Keras models."""
+"""The layer in Keras models. scripts/test_toolkits.sh runs these on Keras 3, and again on tf_keras."""
 
 import contextlib
 import functools
+import os
 from unittest import mock
 
 import numpy as np
@@ -9,11 +10,12 @@ import pytest
 import tensorflow as tf
 
 from cupy_rnnt import TDT, MultiBlank
-from cupy_rnnt.tensorflow import RNNTLoss, _layers, rnnt_loss
+from cupy_rnnt.tensorflow import RNNTLoss, _added_loss, _layers, rnnt_loss
 from support.expectations import assert_close, in_layout, ragged_batch
 from support.reference import by_enumeration, random_batch
 
 keras = tf.keras
+LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") == "1"
 BATCH = random_batch([5, 4, 3, 5], [3, 1, 2, 0], 7)
 RATE = 0.25
 
@@ -36,8 +38,11 @@ def make_model(**options):
     return keras.Model(inputs, RNNTLoss(**{"blank": 0} | options)(shift(inputs[0]), *inputs[1:]))
 
 
-def fit_one_step(model, **keywords):
-    model.compile(keras.optimizers.SGD(RATE), **keywords)
+def fit_one_step(model, loss_scale=None, **keywords):
+    optimizer = keras.optimizers.SGD(RATE)
+    if loss_scale is not None:  # Keras's own first scale overflows float16, which skips the step.
+        optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer, initial_scale=loss_scale)
+    model.compile(optimizer, **keywords)
     history = model.fit(list(BATCH), batch_size=4, shuffle=False, verbose=0).history
     return np.float32(history["loss"][0]), model.get_layer("shift").bias.numpy()
 
@@ -84,11 +89,12 @@ def test_weights_count_however_they_come(tmp_path):
         model.evaluate(inputs, None, 4, 0, WEIGHTS[:, None]),
         model.evaluate(dataset, verbose=0),
         model.test_on_batch(inputs, sample_weight=WEIGHTS),
-        model.test_on_batch(inputs, sample_weight=WEIGHTS.tolist()),
+        model.test_on_batch(inputs, sample_weight=WEIGHTS if LEGACY else WEIGHTS.tolist()),  # tf_keras takes no list.
         *model.fit(inputs, validation_data=(inputs, None, WEIGHTS), verbose=0).history["val_loss"],
     ]
     assert_close(np.float32(found), np.full(5, weighted("mean")[0]))
     assert_close(np.float32(model.evaluate(inputs, verbose=0)), weighted("mean", np.ones(4))[0])
+    model.compile("sgd")  # After so many shapes of weights, tf_keras would trace for an unknown one.
     with pytest.raises(ValueError, match=r"sample_weight for rnnt_loss\w* must be \[B\]"):
         model.test_on_batch(inputs, sample_weight=np.ones((4, 5)))
     tf.train.Checkpoint(model=model).save(tmp_path / "checkpoint")  # Nothing of ours is left in the model.
@@ -123,12 +129,15 @@ def test_a_weight_of_zero_drops_an_utterance_with_no_alignment():
 
 def test_each_output_has_its_own_weights():
     single = make_model(name="transducer")
-    model = keras.Model(single.inputs, [keras.ops.zeros_like(single.inputs[2], "float32"), single.output])
+    zeros = keras.layers.Lambda(lambda lengths: tf.zeros_like(lengths, "float32")[:, None])(single.inputs[2])
+    model = keras.Model(single.inputs, [zeros, single.output])
     model.compile("sgd", loss=["mae", None])
-    loss = model.evaluate(list(BATCH), [np.ones(4), np.zeros(4)], sample_weight=[np.full(4, 3.0), WEIGHTS], verbose=0)
+    loss = model.evaluate(
+        list(BATCH), [np.ones((4, 1)), np.zeros(4)], sample_weight=[np.full(4, 3.0), WEIGHTS], verbose=0
+    )
     assert_close(np.float32(np.ravel(loss)[0]), 3 + weighted("mean")[0])
     model.compile("sgd", loss=["mae", None], loss_weights=[0.3, 0.7])
-    loss = model.evaluate(list(BATCH), [np.ones(4), np.zeros(4)], verbose=0)
+    loss = model.evaluate(list(BATCH), [np.ones((4, 1)), np.zeros(4)], verbose=0)
     assert_close(np.float32(np.ravel(loss)[0]), 0.3 + 0.7 * weighted("mean", np.ones(4))[0])
     with pytest.raises(ValueError, match="Pass y"):
         model.evaluate(list(BATCH), sample_weight=[WEIGHTS, WEIGHTS], verbose=0)
@@ -154,15 +163,19 @@ def test_a_transformed_output_is_refused_when_an_eager_step_trains_on_it():
         model.fit(list(BATCH), np.zeros(4), verbose=0)
 
 
-def test_a_subclass_that_sums_its_own_losses_gets_them_weighted():
+def test_a_subclass_that_sums_its_own_losses_gets_them_weighted_or_is_refused():
     class Summing(keras.Model):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-            return keras.ops.sum(self.losses)
+            return tf.add_n(self.losses)
 
     single = make_model()
     model = Summing(single.inputs, single.output)
     model.compile("sgd")
-    assert_close(np.float32(model.evaluate(list(BATCH), sample_weight=WEIGHTS, verbose=0)), weighted("mean")[0])
+    if LEGACY:
+        with pytest.raises(ValueError, match=r"Call super\(\)\.compute_loss"):
+            model.evaluate(list(BATCH), sample_weight=WEIGHTS, verbose=0)
+    else:
+        assert_close(np.float32(model.evaluate(list(BATCH), sample_weight=WEIGHTS, verbose=0)), weighted("mean")[0])
 
 
 def test_the_layer_is_refused_under_recompute_grad_in_a_loop_of_ones_own():
@@ -197,7 +210,7 @@ def test_the_layer_reduces_as_the_function_does(reduction):
         np.testing.assert_allclose(RNNTLoss(**options)(*batch), rnnt_loss(*batch, **options), rtol=1e-6)
 
 
-def test_a_rematerialised_layer_is_refused():
+def test_keras_3_refuses_a_rematerialised_layer():
     with keras.RematScope(mode="list_of_layers", layer_names=["transducer"]):
         model = make_model(name="transducer")
     with pytest.raises(ValueError, match=r"transducer runs under.*outside the scope"):
@@ -208,9 +221,9 @@ def test_export_is_refused_for_the_loss_and_works_for_the_network(tmp_path):
     model = make_model()
     fit_one_step(model)
     with pytest.raises(ValueError, match="Export the network without the loss"):
-        model.export(tmp_path / "whole", verbose=False)
+        model.export(tmp_path / "whole")
     network = keras.Model(model.inputs[0], model.get_layer("shift").output)
-    network.export(tmp_path / "network", verbose=False)
+    network.export(tmp_path / "network")
     loaded = tf.saved_model.load(tmp_path / "network")
     assert_close(loaded.serve(BATCH.logits).numpy(), network(BATCH.logits).numpy())
 
@@ -223,7 +236,7 @@ def test_mixed_precision_reaches_the_loss_uncast(half):
     finally:
         keras.mixed_precision.set_global_policy("float32")
     with mock.patch.object(_layers, "rnnt_loss", side_effect=rnnt_loss) as spy:
-        loss, bias = fit_one_step(model, auto_scale_loss=False)
+        loss, bias = fit_one_step(model, loss_scale=1.0)
     assert {call.args[0].dtype.name for call in spy.call_args_list} == {half}
     assert model.output.dtype == "float32"
     dtype = tf.as_dtype(half).as_numpy_dtype
@@ -238,7 +251,7 @@ def test_float32_logits_stay_so_under_a_mixed_policy():
     assert_close(layer(*BATCH).numpy(), by_enumeration(*BATCH, blank=0).losses)
 
 
-def test_the_layer_turns_xla_off():
+def test_keras_3_turns_xla_off_for_the_layer():
     with pytest.warns(UserWarning, match="jit_compile"):
         loss, _ = fit_one_step(make_model(), jit_compile=True)
     assert_close(loss, by_enumeration(*BATCH, blank=0).losses.mean())
@@ -282,3 +295,25 @@ def test_a_mask_on_the_logits_is_dropped_in_silence():
 def test_a_bad_option_is_refused_when_the_layer_is_made():
     with pytest.raises(ValueError, match="reduction"):
         RNNTLoss(blank=0, reduction="sum_over_batch_size")
+
+
+def test_this_is_the_keras_that_was_asked_for():
+    assert RNNTLoss.__base__.__module__.partition(".")[0] == ("tf_keras" if LEGACY else "keras")
+
+
+@pytest.mark.parametrize("version", ["3.5.0", "3.7.0"])
+def test_keras_3_is_refused_before_it_averaged_added_losses_over_replicas(version):
+    with mock.patch("keras.__version__", version), pytest.raises(RuntimeError, match=rf"3\.8 or later.*{version}"):
+        RNNTLoss(blank=0)
+
+
+def test_a_keras_that_lacks_a_method_is_left_as_it_was():
+    class Incomplete:
+        def fit(self): ...
+
+        def evaluate(self): ...
+
+    before = dict(vars(Incomplete))
+    with mock.patch.object(keras, "Model", Incomplete), pytest.raises(AttributeError, match="compute_loss"):
+        _added_loss.inform_models_of(Incomplete)
+    assert vars(Incomplete) == before
