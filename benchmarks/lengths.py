@@ -41,7 +41,7 @@ def _read(table: Path) -> Lengths:
     if not isinstance(rows.index, pandas.RangeIndex) or rows.iloc[:, 1:].filter(like="unnamed:").count().any():
         raise ValueError(f"line {above + 2} or a later one has more cells than the header has names")
     cells = rows.set_axis(rows.index + above + 2).dropna(how="all")[[*_LEAST]].fillna("")
-    counts = cells.apply(pandas.to_numeric, errors="coerce")
+    counts = cells.apply(pandas.to_numeric, errors="coerce").astype(float)  # With no rows, the columns would stay text.
     for name, least in _LEAST.items():
         in_doubt = cells[name].str.fullmatch(r"[1-9]\d{0,2}\.000\s*")  # 1.000 is a thousand in much of the world.
         for line in cells.index[(counts[name] % 1 != 0) | (counts[name] < least) | in_doubt]:

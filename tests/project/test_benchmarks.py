@@ -348,6 +348,13 @@ def test_a_table_of_lengths_reads_as_a_clean_one_does(tmp_path, header, row):
     assert speech_lengths(tmp_path / "table.csv") == lengths
 
 
+@pytest.mark.parametrize("text", ["frames,tokens", "frames,tokens\n", "frames;tokens\n\n;\n"])
+def test_a_table_of_lengths_with_no_rows_is_too_short(tmp_path, text):
+    (tmp_path / "table.csv").write_text(text)
+    with pytest.raises(ValueError, match="it has 0 utterances; give at least 64"):
+        speech_lengths(tmp_path / "table.csv")
+
+
 @pytest.mark.parametrize("above", [0, 2])
 @pytest.mark.parametrize("line", [2, 70])
 @pytest.mark.parametrize("row", ["1,234,56", "12.5,3", "1.000,3", "12.000,3", "0,3", "12", "many,3", "inf,3"])
