@@ -86,7 +86,7 @@ install_newest() {
     venv=$root/.venv/newest
     python=$venv/bin/python
     choose_pins requirements-test-newest.txt
-    install_once "${pinned[@]}" --no-compile --editable '.[test,cuda13]'
+    install_once "${pinned[@]}" --editable '.[test,cuda13]'
 }
 
 # Runs pytest with the Python $1. In CI, a skipped test fails.

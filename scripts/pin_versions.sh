@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Rewrites the files of tested versions, with uv: bash scripts/pin_versions.sh [--upgrade | --upgrade-package NAME]
+# Rewrites the files of tested versions, with the uv on PATH: bash scripts/pin_versions.sh [--upgrade | --upgrade-package NAME]
 # With no argument it pins what is new in setup.cfg and pyproject.toml, and keeps the other versions.
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -15,15 +15,14 @@ from cupy_rnnt._cuda.source import COMPILE_OPTIONS, source_of
 
 INSTALL_ADVICE = (
     'In a checkout of cupy_rnnt, run pip install ".[cuda12]" or ".[cuda13]", for the CUDA version that nvidia-smi '
-    "shows. Beside PyTorch, take its torch.version.cuda, and name it too, so that it keeps its libraries: "
-    '".[torch,cuda13]".'
+    "shows. Beside PyTorch, take the version in torch.version.cuda."
 )
 _PORTABLE = 1  # cudaHostAllocPortable
 _ADVICE = {
     "InsufficientDriver": "Install an NVIDIA driver: 525 or later for CUDA 12, 580 or later for CUDA 13.",
     "NoDevice": "No GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES.",
-    "NO_BINARY_FOR_GPU": 'This GPU is newer than the compiler: pip install -U ".[cuda13]", '
-    "or set CUPY_COMPILE_WITH_PTX=1.",
+    "NO_BINARY_FOR_GPU": "This GPU is newer than the compiler. Set CUPY_COMPILE_WITH_PTX=1, or upgrade the compiler: "
+    "pip install -U torch, or without PyTorch, pip install -U nvidia-cuda-nvrtc (nvidia-cuda-nvrtc-cu12 for CUDA 12).",
     "gpu-architecture": 'CUDA 13 needs compute capability 7.5 or more: on an older GPU, pip install ".[cuda12]".',
     "nitialization": "CUDA cannot be used in a process forked after its start: use the spawn start method.",
     "ILLEGAL_ADDRESS": "An earlier kernel may be at fault: rerun with CUDA_LAUNCH_BLOCKING=1 to find it.",

@@ -1,8 +1,6 @@
-"""The commands of docs/install.md, run by pip on empty wheels that depend on each other as the real ones do."""
+"""What the extras install, by pip and by uv, from empty wheels that depend on each other as the real ones do."""
 
 import configparser
-import re
-import shlex
 import subprocess
 import sys
 import venv
@@ -11,6 +9,16 @@ import zipfile
 import pytest
 
 from support import ROOT
+
+LIBRARIES = ("nvidia-cublas", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime")
+TORCHES = {
+    # Built for CUDA 12, and so content with any library of CUDA 13.
+    "2.10": [*(f"{name}-cu12==12.8" for name in LIBRARIES), "cuda-bindings==12.8"],
+    "2.15": ["cuda-toolkit[cublas,cudart,nvrtc]==13.2", "cuda-bindings==13.*"],
+    # Its cuBLAS is not that of its toolkit.
+    "2.16": ["cuda-toolkit[cudart,nvrtc]==13.2", "nvidia-cublas==13.4", "cuda-bindings==13.*"],
+}
+NEWEST = {"torch-2.16", "nvidia_cublas-13.4", "nvidia_cuda_nvrtc-13.2", "nvidia_cuda_runtime-13.2"}
 
 
 def write_wheel(folder, name, version, needs=(), extras=None):
@@ -24,38 +32,59 @@ def write_wheel(folder, name, version, needs=(), extras=None):
         wheel.writestr(f"{stem}.dist-info/RECORD", "")
 
 
-@pytest.mark.parametrize(
-    ("cuda", "torches", "careless"),
-    [
-        (12, {"2.8": ["nvidia-cublas==12.0"]}, ["pip install torch", 'pip install ".[cuda12]"']),
-        # The older one is built for CUDA 12, and so is content with any CUDA 13.
-        (13, {"2.10": [], "2.11": ["cuda-toolkit[cublas]==13.0"]}, ['pip install ".[torch,cuda13]"']),
-    ],
-    ids=["cuda12", "cuda13"],
-)
-def test_the_documented_commands_keep_the_newest_pytorch_and_its_cublas(tmp_path, cuda, torches, careless):
-    setup = configparser.ConfigParser()
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    folder, setup = tmp_path_factory.mktemp("wheels"), configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    extras = {name: setup["options.extras_require"][name].split() for name in ("torch", f"cuda{cuda}")}
-    write_wheel(tmp_path, "cupy_rnnt", "1", extras=extras)
-    write_wheel(tmp_path, f"cupy-cuda{cuda}x", "14")
-    for version, needs in torches.items():
-        write_wheel(tmp_path, "torch", version, needs)
-    for version in (f"{cuda}.0", f"{cuda}.1"):
-        write_wheel(tmp_path, "nvidia-cublas", version)
-        parts = {"cublas": [f"nvidia-cublas=={version}"], "cudart": [], "nvrtc": []}
-        write_wheel(tmp_path, "cuda-toolkit", version, extras=parts)
+    extras = {name: needs.split() for name, needs in setup["options.extras_require"].items() if "cuda" in name}
+    write_wheel(folder, "cupy_rnnt", "1", extras=extras | {"torch": setup["options.extras_require"]["torch"].split()})
+    for version, needs in TORCHES.items():
+        write_wheel(folder, "torch", version, needs)
+    for cuda in (12, 13):
+        write_wheel(folder, f"cupy-cuda{cuda}x", "14.2")
+        write_wheel(folder, f"cupy-cuda{cuda}x", "14.3", [f"cuda-bindings=={cuda}.9"])
+    for version in ("12.8", "12.9"):
+        for name in (*(f"{name}-cu12" for name in LIBRARIES), "cuda-bindings"):
+            write_wheel(folder, name, version)
+    for version in ("13.2", "13.4", "13.9"):
+        for name in (*LIBRARIES, "cuda-bindings"):
+            write_wheel(folder, name, version)
+        parts = zip(("cublas", "nvrtc", "cudart"), LIBRARIES, strict=True)
+        write_wheel(folder, "cuda-toolkit", version, extras={part: [f"{name}=={version}"] for part, name in parts})
+    return folder
 
-    def installed_by(commands, folder):
-        venv.create(folder)
-        for command in commands:
-            arguments = shlex.split(command.replace('".[', '"cupy_rnnt['), comments=True)[1:]
-            pip = [sys.executable, "-m", "pip", "--python", folder, "--isolated", *arguments]
-            subprocess.run([*pip, "--no-index", "--find-links", tmp_path], check=True, env={})
-        return {path.stem for path in folder.rglob("*.dist-info")}
 
-    page = (ROOT / "docs" / "install.md").read_text(encoding="utf-8")
-    commands = re.findall(r"^pip install .*", page.replace("cuda13", f"cuda{cuda}"), re.MULTILINE)
-    kept = {f"torch-{list(torches)[-1]}", f"nvidia_cublas-{cuda}.0", f"cupy_cuda{cuda}x-14"}
-    assert kept <= installed_by(commands, tmp_path / "advised")
-    assert f"nvidia_cublas-{cuda}.1" in installed_by(careless, tmp_path / "careless")
+@pytest.fixture(params=["pip", "uv"])
+def install(request, wheels, tmp_path):
+    """A function that installs into one new environment, and returns all that is then in it."""
+    venv.create(tmp_path, symlinks=sys.platform != "win32")
+    commands = {
+        "pip": ["pip", "--python", tmp_path, "--isolated", "install"],
+        "uv": ["uv", "pip", "install", "--python", tmp_path, "--no-config", "--no-cache"],
+    }
+
+    def install(*requirements):
+        command = [sys.executable, "-m", *commands[request.param], "--no-index", "--find-links", wheels]
+        subprocess.run([*command, *requirements], check=True, env={})
+        return {path.stem for path in tmp_path.rglob("*.dist-info")}
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("torch", "extras"), [("2.10", "cuda12"), ("2.16", "cuda13"), ("2.16", "torch,cuda13"), ("2.16", "torch,cuda12")]
+)
+def test_an_extra_changes_nothing_that_pytorch_installed(install, torch, extras):
+    before = install(f"torch=={torch}")
+    after = install(f"cupy_rnnt[{extras}]")
+    assert before | {f"cupy_cuda{extras[-2:]}x-14.2"} <= after
+
+
+@pytest.mark.parametrize("requirements", [["cupy_rnnt[torch,cuda13]"], ["cupy_rnnt[cuda13]", "torch"]], ids=" ".join)
+def test_one_command_gives_the_newest_pytorch_and_its_libraries(install, requirements):
+    assert install(*requirements) >= NEWEST | {"cupy_cuda13x-14.2"}
+
+
+@pytest.mark.parametrize(("extra", "ending"), [("cuda12", "_cu12-12.9"), ("cuda13", "-13.9")])
+def test_without_pytorch_an_extra_brings_the_libraries(install, extra, ending):
+    assert install(f"cupy_rnnt[{extra}]") >= {name.replace("-", "_") + ending for name in LIBRARIES}
