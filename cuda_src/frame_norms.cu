@@ -1,7 +1,7 @@
 // Gives each live frame its softmax normaliser, and marks an utterance bad if a score that an arc uses is NaN or +inf.
 // Launch with a warp for each of the batch * max_frames rows, in blocks of BLOCK threads.
 
-extern "C" __global__ void __launch_bounds__(BLOCK, 1) frame_norms(Batch batch, Frames frames) {
+extern "C" __global__ void __launch_bounds__(BLOCK, 1) frame_norms(Batch batch, FrameLogits frames) {
     const long long row = ((long long)blockIdx.x * BLOCK + threadIdx.x) / 32;
     if (row >= batch.rows) return;  // A warp leaves whole, here and below.
     const int b = int(row / batch.max_frames), lane = threadIdx.x % 32;

@@ -6,7 +6,7 @@
 // SWEEP_THREADS threads.
 
 extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, 1)
-frame_sweep(Batch batch, Frames frames, const double* before, double* after, int first, int levels, int tiles) {
+frame_sweep(Batch batch, FrameLogits frames, const double* before, double* after, int first, int levels, int tiles) {
     __shared__ double ring[2][WIDEST_STEP + SWEEP_THREADS];
     const int b = blockIdx.x / tiles, borrowed = WIDEST_STEP * levels;
     const int u = int(blockIdx.x % tiles) * (int(blockDim.x) - borrowed) - borrowed + int(threadIdx.x);

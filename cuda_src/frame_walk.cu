@@ -4,7 +4,7 @@
 // Launch for each stretch, the last first, with one block of up to SWEEP_THREADS threads per utterance.
 
 // Leaves the stretch's last level in `ring`, and returns the alpha of node `high` there.
-DEVICE double sweep_again(const Batch& batch, const Frames& frames, const Walk& walk, const Utterance& utterance,
+DEVICE double sweep_again(const Batch& batch, const FrameLogits& frames, const Walk& walk, const Utterance& utterance,
                           const double* kept, int first, int levels, int low, int high, double tolerance) {
     const int b = blockIdx.x;
     double* ring = walk.ring + 2LL * b * walk.window;
@@ -27,7 +27,8 @@ DEVICE double sweep_again(const Batch& batch, const Frames& frames, const Walk& 
 }
 
 // Once the path is whole. A label that takes no frame still has the score of one.
-DEVICE void average_runs(const Batch& batch, const Frames& frames, const Paths& paths, const Utterance& utterance) {
+DEVICE void average_runs(const Batch& batch, const FrameLogits& frames, const Paths& paths,
+                         const Utterance& utterance) {
     const int b = blockIdx.x;
     for (int u = threadIdx.x; u < utterance.label_count; u += blockDim.x) {
         const long long label = (long long)b * paths.columns + u;
@@ -39,7 +40,7 @@ DEVICE void average_runs(const Batch& batch, const Frames& frames, const Paths& 
 }
 
 extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, 1)
-frame_walk(Batch batch, Frames frames, Walk walk, Paths paths, const double* kept, int first) {
+frame_walk(Batch batch, FrameLogits frames, Walk walk, Paths paths, const double* kept, int first) {
     const int b = blockIdx.x;
     const Utterance utterance = batch.utterances[b];
     const int remaining = levels_of(utterance) - first, levels = min(remaining, walk.stretch);

@@ -13,7 +13,7 @@ DEVICE int label_of(const int* labels, int u, int du) {
 }
 
 // As log_softmax in softmax.cuh, with the logarithm taken once for the frame.
-DEVICE double log_prob(const Batch& batch, const Frames& frames, int b, int t, int column) {
+DEVICE double log_prob(const Batch& batch, const FrameLogits& frames, int b, int t, int column) {
     const long long row = (long long)b * batch.max_frames + t;
     const LogNorm norm = frames.norms[row];
     return (double(widen(frames.logits[row * frames.classes + column])) - norm.peak) - norm.log_sum;
@@ -32,7 +32,7 @@ struct Node {
     int u, columns[ARCS];  // -1 for an arc that does not exist.
     double floors[ARCS];  // A gap's score for a blank, and the floor for a label.
 
-    DEVICE Node(const Batch& batch, const Frames& frames, int b, const Utterance& utterance, int u) : u(u) {
+    DEVICE Node(const Batch& batch, const FrameLogits& frames, int b, const Utterance& utterance, int u) : u(u) {
         const int* labels = labels_of(batch, b);
 #pragma unroll
         for (int k = 0; k < ARCS; ++k) {
@@ -48,7 +48,7 @@ struct Node {
 
     // Its alpha in the level after `level`, and the step of the first arc that ties for that. `earlier` points at this
     // node's place in `level`.
-    DEVICE Entry enter(const Batch& batch, const Frames& frames, int b, const Utterance& utterance, int level,
+    DEVICE Entry enter(const Batch& batch, const FrameLogits& frames, int b, const Utterance& utterance, int level,
                        const double* earlier, double tolerance) const {
         double paths[ARCS];
         Entry entry = {-infinity(), 0};

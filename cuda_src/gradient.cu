@@ -1,6 +1,6 @@
 // Stage 3: one pass turns rows of logits and their records into the gradient. `out` may be `logits`.
 //
-// A block takes `tile` rows as one flat stretch of 16-byte vectors, so that any number of classes coalesces.
+// A block takes `tile` rows as one flat run of 16-byte vectors, so that any number of classes coalesces.
 // It writes the softmax term everywhere, and then overwrites the few columns that arcs use.
 // Launch with ceil(count / tile) blocks of BLOCK threads.
 

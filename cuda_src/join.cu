@@ -12,13 +12,13 @@ struct Rows {
     unsigned key;
 };
 
-DEVICE real dropped(const Joiner& joiner, real value, unsigned product, int h) {
+DEVICE real dropped(const HiddenLayer& joiner, real value, unsigned product, int h) {
     return value * (product >= cutoff_of(joiner, h) ? real(joiner.keep_scale) : 0);
 }
 
 // The `size` units from `base` on.
 template <bool drops>
-DEVICE void join_span(const Joiner& joiner, const Rows& rows, int base, int size, const Multipliers* multipliers) {
+DEVICE void join_span(const HiddenLayer& joiner, const Rows& rows, int base, int size, const Multipliers* multipliers) {
     const Stored *__restrict__ encoder = rows.encoder + base, *__restrict__ predictor = rows.predictor + base;
     Stored* __restrict__ hidden = rows.hidden + base;
     const bool aligned = !(to_boundary(encoder) | to_boundary(predictor) | to_boundary(hidden));
@@ -44,7 +44,7 @@ DEVICE void join_span(const Joiner& joiner, const Rows& rows, int base, int size
     }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) join(Joiner joiner, Stored* hidden) {
+extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) join(HiddenLayer joiner, Stored* hidden) {
     __shared__ Multipliers multipliers[SPAN / VECTOR];
     const long long i = ((long long)blockIdx.x * BLOCK + threadIdx.x) / JOIN_LANES;
     bool works = i < joiner.count;

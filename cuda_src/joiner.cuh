@@ -50,17 +50,17 @@ DEVICE unsigned mix(unsigned word) {
     return word ^ word >> 16;
 }
 
-DEVICE bool drops(const Joiner& joiner) { return joiner.odd_cutoff; }
-DEVICE unsigned cutoff_of(const Joiner& joiner, int h) { return h % 2 ? joiner.odd_cutoff : joiner.even_cutoff; }
-DEVICE unsigned multiplier_of(const Joiner& joiner, int h) {
+DEVICE bool drops(const HiddenLayer& joiner) { return joiner.odd_cutoff; }
+DEVICE unsigned cutoff_of(const HiddenLayer& joiner, int h) { return h % 2 ? joiner.odd_cutoff : joiner.even_cutoff; }
+DEVICE unsigned multiplier_of(const HiddenLayer& joiner, int h) {
     return mix(unsigned(h >> joiner.has_copies) + unsigned(HASH_START)) | 1;
 }
 
-DEVICE unsigned dropout_key(const Joiner& joiner, int b, int t, int u) {
+DEVICE unsigned dropout_key(const HiddenLayer& joiner, int b, int t, int u) {
     const unsigned seeded = mix(mix(unsigned(HASH_START) + unsigned(joiner.seed)) + unsigned(joiner.seed >> 32));
     return mix(mix(mix(seeded + joiner.first_utterance + b) + t) + u);
 }
 
-DEVICE bool has_no_upstream(const Joiner& joiner, int b) {
+DEVICE bool has_no_upstream(const HiddenLayer& joiner, int b) {
     return joiner.upstream && joiner.upstream[b * joiner.upstream_stride] == 0;
 }

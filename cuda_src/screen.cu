@@ -13,13 +13,13 @@ constexpr bool CAN_FACTOR = LOGISTIC_GAIN != 0 && sizeof(real) == 4;
 // Otherwise bfloat16's rounding of the hidden layer is repeated here, which costs less than allowing for it.
 constexpr bool ROUNDS_HIDDEN = STORED_TYPE == BFLOAT16 && !CAN_FACTOR;
 
-struct alignas(SCREEN_FRAMES % 4 ? sizeof(real) : 16) Frames { real of[SCREEN_FRAMES]; };
+struct alignas(SCREEN_FRAMES % 4 ? sizeof(real) : 16) FrameGroup { real of[SCREEN_FRAMES]; };
 struct alignas(2 * sizeof(real)) Position { real predictor, label_weight; };
 struct alignas(EMISSIONS > 2 ? 16 : 8) Common { real weights[EMISSIONS - 1]; unsigned multiplier; };  // After the label.
 
 // One spare column in each row spreads a column's writes over the banks.
 struct Slab {
-    Frames encoder[SLAB][PATCH_FRAMES / SCREEN_FRAMES + 1];
+    FrameGroup encoder[SLAB][PATCH_FRAMES / SCREEN_FRAMES + 1];
     Position positions[SLAB][SCREEN_POSITIONS + 1];
     Common common[SLAB];
 };
@@ -28,7 +28,7 @@ struct Patch { int b, t, u; Utterance utterance; };
 
 // Fills the slab, and returns whether its inputs are factored. Every thread must call it.
 // Past an utterance's lengths its last row is read again, and past the last unit the weights are 0.
-DEVICE bool load(Slab& slab, const Batch& batch, const Joiner& joiner, const Layer& layer, const Patch& patch,
+DEVICE bool load(Slab& slab, const Batch& batch, const HiddenLayer& joiner, const Layer& layer, const Patch& patch,
                  int base) {
     constexpr int STEP = BLOCK / SLAB;
     const int unit = threadIdx.x % SLAB, h = base + unit, first = threadIdx.x / SLAB;
@@ -78,10 +78,10 @@ DEVICE real hidden_of_factors(real product_plus_one) {
 
 // Unless it rounds the hidden layer, it leaves out the dropout's scale.
 template <bool factored, bool drops>
-DEVICE void accumulate(Sums& sums, const Slab& slab, const Joiner& joiner, const unsigned* keys) {
+DEVICE void accumulate(Sums& sums, const Slab& slab, const HiddenLayer& joiner, const unsigned* keys) {
 #pragma unroll(sizeof(real) == 4 ? 8 : 2)
     for (int unit = 0; unit < SLAB; ++unit) {
-        const Frames frames = slab.encoder[unit][threadIdx.x / SCREEN_POSITIONS];
+        const FrameGroup frames = slab.encoder[unit][threadIdx.x / SCREEN_POSITIONS];
         const Position position = slab.positions[unit][threadIdx.x % SCREEN_POSITIONS];
         const Common common = slab.common[unit];
 #pragma unroll
@@ -134,7 +134,7 @@ DEVICE Emissions bounds_of(const Batch& batch, const Layer& layer, const Cell& c
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 1)
-screen(Batch batch, Joiner joiner, Layer layer, unsigned char* marks, Rounding rounding) {
+screen(Batch batch, HiddenLayer joiner, Layer layer, unsigned char* marks, Rounding rounding) {
     __shared__ Slab slab;
     const int across = (batch.width + SCREEN_POSITIONS - 1) / SCREEN_POSITIONS;
     const int down = (batch.max_frames + PATCH_FRAMES - 1) / PATCH_FRAMES, b = blockIdx.x / across / down;

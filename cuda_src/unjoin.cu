@@ -19,13 +19,13 @@ struct Row {
 };
 
 // The cell's place in the chunk, or -1. The places of other cells are stale or were never written.
-DEVICE int place_of(const Joiner& joiner, long long cell) {
+DEVICE int place_of(const HiddenLayer& joiner, long long cell) {
     const unsigned place = joiner.places[cell];
     return place < unsigned(joiner.count) && joiner.cells[place] == cell ? int(place) : -1;
 }
 
 // Lists the row's cells from `base` on, and returns their number. The whole warp must call it.
-DEVICE int find_cells(const Joiner& joiner, const Row& row, int base, Found* list) {
+DEVICE int find_cells(const HiddenLayer& joiner, const Row& row, int base, Found* list) {
     const int lane = threadIdx.x % 32, others = row.of_predictor ? joiner.max_frames : joiner.width;
     const long long lowest = joiner.cells[0], highest = joiner.cells[joiner.count - 1];
     int places[LIST / 32], count = 0;
@@ -67,7 +67,8 @@ struct Units {
     unsigned multipliers[VECTOR];
 
     template <bool aligned, bool drops>
-    DEVICE void add(const Joiner& joiner, const Stored* d_hidden, const Stored* others, const Found* list, int count) {
+    DEVICE void add(const HiddenLayer& joiner, const Stored* d_hidden, const Stored* others, const Found* list,
+                    int count) {
 #pragma unroll(aligned ? IN_FLIGHT : 1)
         for (int i = 0; i < count; ++i) {
             const Found cell = list[i];
@@ -84,7 +85,7 @@ struct Units {
 };
 
 extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT > 1 ? 2 : 1)
-unjoin(Joiner joiner, const Stored* __restrict__ d_hidden, real* d_encoder, real* d_predictor, int first_utterance,
+unjoin(HiddenLayer joiner, const Stored* __restrict__ d_hidden, real* d_encoder, real* d_predictor, int first_utterance,
        int utterances, int lanes) {
     __shared__ Found lists[BLOCK / 32][LIST];
     __shared__ int counts[BLOCK / 32];

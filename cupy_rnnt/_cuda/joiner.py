@@ -25,9 +25,9 @@ def layer_fields(device: Gpu[Array], layer: Layer[Array]) -> structs.Layer:
 
 def joiner_fields(
     stages: Stages[Array], joiner: Joiner[Array], selection: Selection[Array] | None = None
-) -> structs.Joiner:
+) -> structs.HiddenLayer:
     (batch, max_frames, size), cutoffs = joiner.encoder.shape, joiner.cutoffs
-    return structs.Joiner(
+    return structs.HiddenLayer(
         encoder=stages.device.share(joiner.encoder),
         predictor=stages.device.share(joiner.predictor),
         cells=stages.address(selection.cells) if selection else 0,

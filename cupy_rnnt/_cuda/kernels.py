@@ -5,7 +5,18 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cupy_rnnt._core.graph import Graph
-from cupy_rnnt._cuda.structs import Batch, Frames, Joiner, Layer, Paths, Rounding, Scaling, Sides, Transcripts, Walk
+from cupy_rnnt._cuda.structs import (
+    Batch,
+    FrameLogits,
+    HiddenLayer,
+    Layer,
+    Paths,
+    Rounding,
+    Scaling,
+    Sides,
+    Transcripts,
+    Walk,
+)
 
 BLOCK = 256  # Threads per block, unless a kernel says otherwise.
 SWEEP_THREADS = 512
@@ -52,11 +63,13 @@ def _additive(**parameters: str) -> Kernel:
 
 
 def _on_frames(headers: str = "", **parameters: str | type) -> Kernel:
-    return _on_lattice("stored real", f"{headers} frames.cuh", frames=Frames, **parameters)
+    return _on_lattice("stored real", f"{headers} frames.cuh", frames=FrameLogits, **parameters)
 
 
 def _hidden(pointers: str, **more: str) -> Kernel:
-    return Kernel(("joiner.cuh",), ("stored", "real", "activation"), {"joiner": Joiner, **_pointers(pointers), **more})
+    return Kernel(
+        ("joiner.cuh",), ("stored", "real", "activation"), {"joiner": HiddenLayer, **_pointers(pointers), **more}
+    )
 
 
 _ROWS = {**_pointers("logits chosen"), "count": LONG, "classes": INT, "tile": INT, "lanes": INT}
@@ -89,7 +102,7 @@ KERNELS = {
     "screen": _on_lattice(
         "stored real activation",
         "softmax.cuh joiner.cuh layer.cuh",
-        joiner=Joiner,
+        joiner=HiddenLayer,
         layer=Layer,
         marks=POINTER,
         rounding=Rounding,

@@ -73,7 +73,7 @@ def frame_paths(
     shape, logits = _Shape.of(problem), device.contiguous(inputs["logits"])
     buffers = {name: device.empty(*spec) for name, spec in _workspace(problem, shape).items()}
     at = {name: device.address(array) for name, array in buffers.items()}
-    frames = structs.Frames(logits=device.share(logits), norms=at["norms"], floor=floor, classes=problem.classes)
+    frames = structs.FrameLogits(logits=device.share(logits), norms=at["norms"], floor=floor, classes=problem.classes)
 
     def launch(name: str, blocks: int, threads: int, **given: object) -> None:
         stages.launch(

@@ -84,7 +84,7 @@ class Paths(NamedTuple):
     columns: Long
 
 
-class Frames(NamedTuple):
+class FrameLogits(NamedTuple):
     """Scores that depend on the frame alone."""
 
     logits: Floats  # [batch, max_frames, classes]
@@ -114,7 +114,7 @@ class Scaling(NamedTuple):
     tokens: Int
 
 
-class Joiner(NamedTuple):
+class HiddenLayer(NamedTuple):
     encoder: Floats  # [batch, max_frames, size]
     predictor: Floats  # [batch, width, size]
     cells: Annotated[int, "const long long*"]  # [count], ascending.

@@ -11,7 +11,7 @@ from cupy_rnnt._core.paths import path_results, piece_results
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import Specs
 from cupy_rnnt._losses import fused, screening, search, stored
-from cupy_rnnt._losses.chunks import Model
+from cupy_rnnt._losses.chunks import JointModel
 from cupy_rnnt._losses.operation import Buffers, Operation, execute
 
 
@@ -62,7 +62,7 @@ def _joint_paths(backend: Backend[Array, Lattice], problem: Problem, buffers: Bu
     if problem.options.piece_frames:
         _search(backend, problem, buffers)
         return
-    model, is_screened = Model(backend, problem, buffers), screening.can_pay(problem)
+    model, is_screened = JointModel(backend, problem, buffers), screening.can_pay(problem)
     ledger = fused.open_ledger(model, buffers)
     if is_screened:
         screening.score_until_certified(model, ledger, screening.PATH_TOLERANCE, best=True)

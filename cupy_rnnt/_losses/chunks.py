@@ -18,7 +18,7 @@ MODEL = ("encoder_out", "predictor_out", "weight", "bias")
 _MOST_ROWS = 1 << 24
 
 
-class Model(Generic[Array, Lattice]):
+class JointModel(Generic[Array, Lattice]):
     """A call's joiner and output layer, in the type of the matmuls, which is the type of ``problem``."""
 
     def __init__(self, backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
@@ -39,7 +39,7 @@ class Model(Generic[Array, Lattice]):
         )
         self.layer = backend.layer(inputs["weight"], inputs.get("bias"), dtype)
 
-    def of(self, group: slice) -> Model[Array, Lattice]:
+    def of(self, group: slice) -> JointModel[Array, Lattice]:
         """For some of the utterances."""
         if group.stop - group.start == self.problem.batch:
             return self

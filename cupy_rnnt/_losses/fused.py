@@ -11,7 +11,7 @@ from cupy_rnnt._core.options import JOINER_OPTIONS, LOSS_OPTIONS, Options, chang
 from cupy_rnnt._core.problem import TRANSCRIPTS, Names, Problem, check_shapes, describe
 from cupy_rnnt._core.specs import Spec, Specs, least, round_up, sum_type
 from cupy_rnnt._losses import screening, stored
-from cupy_rnnt._losses.chunks import MODEL, Model
+from cupy_rnnt._losses.chunks import MODEL, JointModel
 from cupy_rnnt._losses.operation import Buffers, Operation
 
 _AXES = {"encoder_out": "B, T, H", "predictor_out": "B, U + 1, H", "weight": "V, H", "bias": "V"}
@@ -73,13 +73,13 @@ def needed_bytes(backend: Backend[Array, Lattice], problem: Problem) -> int:
     return backend.lattice_bytes(_saving(problem, False), weighs) + weighs * sections_of(problem).size
 
 
-def open_ledger(model: Model[Array, Lattice], buffers: Buffers[Array]) -> Ledger[Array, Lattice]:
+def open_ledger(model: JointModel[Array, Lattice], buffers: Buffers[Array]) -> Ledger[Array, Lattice]:
     """For the whole batch, and no loss."""
     backend, problem = model.backend, model.problem
     return backend.ledger(problem, backend.allocate((sections_of(problem).size,), "uint8"), buffers.inputs)
 
 
-def _weigh(model: Model[Array, Lattice], ledger: Ledger[Array, Lattice], tolerance: float) -> Counts:
+def _weigh(model: JointModel[Array, Lattice], ledger: Ledger[Array, Lattice], tolerance: float) -> Counts:
     """Leave the weights in the ledger, and the rows that matter marked."""
     if screening.suits_loss(model.problem):
         return screening.score_until_certified(model, ledger, tolerance)
@@ -93,7 +93,7 @@ def _loss_results(problem: Problem) -> Specs:
 
 
 def _loss(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
-    model, save = Model(backend, problem, buffers), problem.options.save
+    model, save = JointModel(backend, problem, buffers), problem.options.save
     memory = buffers.results["ledger"] if save else backend.allocate((sections_of(problem).size,), "uint8")
     for group, ledger in backend.ledgers(model.problem, memory, buffers.inputs, buffers.results["loss"]):
         if save or screening.suits_loss(problem):
@@ -117,7 +117,7 @@ def _occupancy_results(problem: Problem) -> Specs:
 
 
 def _occupancy(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
-    model = Model(backend, problem, buffers)
+    model = JointModel(backend, problem, buffers)
     ledger = open_ledger(model, buffers)
     # So that every cell in the list is scored, and the paths through the unscored ones are small beside the least.
     _weigh(model, ledger, min(screening.LOSS_TOLERANCE, threshold_of(problem) / 1000))
@@ -142,7 +142,7 @@ def _gradient_results(described: _Backward) -> Specs:
 def _gradients(backend: Backend[Array, Lattice], problem: _Backward, buffers: Buffers[Array]) -> None:
     device, specs, forward = backend.device, problem.specs, problem.forward
     stored.require_saved(specs["ledger"].shape[0])
-    model, memory = Model(backend, forward, buffers), device.contiguous(buffers.inputs["ledger"])
+    model, memory = JointModel(backend, forward, buffers), device.contiguous(buffers.inputs["ledger"])
     joiner, weight = model.joiner, model.layer.weight
     ledger = backend.saved_ledger(model.problem, memory, buffers.on_host["row_counts"], model.layer, joiner.upstream)
     joiner.side_scales = ledger.side_scales

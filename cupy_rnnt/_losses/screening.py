@@ -14,7 +14,7 @@ from cupy_rnnt._core.interfaces import Array, Counts, HostArray, Lattice, Ledger
 from cupy_rnnt._core.ledger import PICKED, UNSCORED
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import negligible
-from cupy_rnnt._losses.chunks import Model
+from cupy_rnnt._losses.chunks import JointModel
 
 # An utterance is certified once its unscored rows hold no more occupancy than this.
 LOSS_TOLERANCE = 1e-6
@@ -39,12 +39,12 @@ def suits_loss(problem: Problem) -> bool:
     return not exacting and can_pay(problem)
 
 
-def score_everything(model: Model[Array, Lattice], ledger: Ledger[Array, Lattice]) -> None:
+def score_everything(model: JointModel[Array, Lattice], ledger: Ledger[Array, Lattice]) -> None:
     _score(model, ledger, ledger.take_live())
 
 
 def score_until_certified(
-    model: Model[Array, Lattice], ledger: Ledger[Array, Lattice], tolerance: float, best: bool = False
+    model: JointModel[Array, Lattice], ledger: Ledger[Array, Lattice], tolerance: float, best: bool = False
 ) -> Counts:
     """Screen the rows, and score them in rounds. Return the counts of the last sweep, whose results stand."""
     pick_above = _pick_above(model.problem, tolerance)
@@ -83,6 +83,6 @@ def _picking_pays(counts: Counts, live: HostArray) -> HostArray:
     return pays
 
 
-def _score(model: Model[Array, Lattice], ledger: Ledger[Array, Lattice], selection: Selection[Array]) -> None:
+def _score(model: JointModel[Array, Lattice], ledger: Ledger[Array, Lattice], selection: Selection[Array]) -> None:
     for chunk in model.chunks(selection):
         model.backend.score(ledger.lattice, chunk.logits, chunk.selection.rows)

@@ -15,7 +15,7 @@ from cupy_rnnt._core.options import Options
 from cupy_rnnt._core.problem import LENGTHS, Problem, describe
 from cupy_rnnt._core.specs import Spec
 from cupy_rnnt._losses import pieces
-from cupy_rnnt._losses.chunks import Model
+from cupy_rnnt._losses.chunks import JointModel
 from cupy_rnnt._losses.operation import Buffers
 from cupy_rnnt._losses.pieces import Pace, Path, Piece
 
@@ -111,7 +111,7 @@ class Search(Generic[Array, Lattice]):
         one_column = describe(
             Spec((1, frames, 1, len(classes)), "float32"), {"targets": Spec((1, 0), "int64")}, options
         )
-        model, rows = Model(self.backend, one_column, Buffers(inputs, {}, {})), device.to_device(np.arange(frames))
+        model, rows = JointModel(self.backend, one_column, Buffers(inputs, {}, {})), device.to_device(np.arange(frames))
         logits, start = device.empty((frames, len(classes)), "float32"), 0
         for chunk in model.chunks(Selection(rows, rows, np.array([frames]))):
             stop = start + chunk.logits.shape[0]

@@ -82,7 +82,7 @@ def add_to_sides(
     joiner: Joiner[Floats], numbers: Indices, d_sums: Floats, d_encoder: Floats | None, d_predictor: Floats | None
 ) -> None:
     """Add each cell's gradient to those of its frame and its position."""
-    # A run is a stretch of one frame's consecutive label positions, so it is a slice of the predictor too.
+    # A run is some consecutive label positions of one frame, so it is a slice of the predictor too.
     cells = _Cells(joiner, numbers)
     breaks = np.flatnonzero((np.diff(cells.frames) != 0) | (np.diff(cells.positions) != 1)) + 1
     starts = np.concatenate(([0], breaks))

@@ -19,7 +19,7 @@ from cupy_rnnt._cuda import tuning
 from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._cuda.kernels import BLOCK
 from cupy_rnnt._losses import additive, aligners, fused, stored
-from cupy_rnnt._losses.chunks import MODEL, Model
+from cupy_rnnt._losses.chunks import MODEL, JointModel
 from cupy_rnnt._losses.operation import described, execute
 from support import emulator, screen
 from support.expectations import assert_close
@@ -264,7 +264,7 @@ def test_the_fused_joiners_frames_and_positions():
     backend = backend_running(lambda name, count: [range(count) if count < batch else last_of(batch, count)])
     options = changed(OPTIONS, blank=-1, activation="tanh", from_log_probs=True)
     problem, buffers = described(aligners.JOINT_PATHS, backend.device, given, options)
-    model = Model(backend, problem, buffers)
+    model = JointModel(backend, problem, buffers)
     ledger = fused.open_ledger(model, buffers)
     ledger.screen(model.joiner, model.layer)
     best = {name: backend.allocate(*spec) for name, spec in paths.piece_results(problem).items()}

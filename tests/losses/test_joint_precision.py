@@ -8,7 +8,7 @@ import torch
 import cupy_rnnt
 from cupy_rnnt._core.options import parse_options
 from cupy_rnnt._losses import screening
-from cupy_rnnt._losses.chunks import Model
+from cupy_rnnt._losses.chunks import JointModel
 from cupy_rnnt._losses.fused import OCCUPANCY, open_ledger
 from cupy_rnnt._losses.operation import described
 from cupy_rnnt.torch import _devices
@@ -100,7 +100,7 @@ def bounds_and_scores(torch_backend, joint, **options):
         backend = _devices.backend_for(given["weight"])
         with backend.scope():
             problem, buffers = described(OCCUPANCY, backend.device, given, parse_options(blank=-1, **options))
-            model = Model(backend, problem, buffers)
+            model = JointModel(backend, problem, buffers)
             ledger = open_ledger(model, buffers)
 
             def emissions(lattice=ledger.lattice):
