@@ -1,8 +1,11 @@
 // Lists, in order, the rows that have their tile's chosen mark, and their cells. `cells` may be `rows` without a band.
-// Unless it lists those that matter, for backward, it counts them as scored. Launch as mark.cu.
+// Unless it lists rows that matter, it counts them as scored. The first `slots` of them are then marked as kept, and
+// `kept_rows` gets their numbers in the whole batch, of which this one may be a group from `first_row` on.
+// Launch as mark.cu.
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 1)
-list_rows(Batch batch, unsigned char* marks, const Choice* choices, long long* rows, long long* cells, int tiles) {
+list_rows(Batch batch, unsigned char* marks, const Choice* choices, long long* rows, long long* cells,
+          long long* kept_rows, long long slots, long long first_row, int tiles) {
     __shared__ int per_warp[BLOCK / 32];
     const Choice choice = choices[blockIdx.x];
     if (!choice.mark) return;
@@ -14,11 +17,13 @@ list_rows(Batch batch, unsigned char* marks, const Choice* choices, long long* r
         const bool chosen = i < per_utterance && (marks[row] & choice.mark);
         const Rank rank = block_rank(chosen, per_warp);
         if (chosen) {
-            rows[start + rank.before] = row;
-            if (choice.mark != MATTERS) marks[row] = 0;
+            const long long place = start + rank.before;
+            rows[place] = row;
+            if (choice.mark & (UNSCORED | PICKED)) marks[row] = place < slots ? KEPT : 0;
+            if (place < slots) kept_rows[place] = first_row + row;
             if (batch.band_starts) {
                 const Cell cell = locate(batch, row);
-                cells[start + rank.before] = ((long long)cell.b * batch.max_frames + cell.t) * batch.width + cell.u;
+                cells[place] = ((long long)cell.b * batch.max_frames + cell.t) * batch.width + cell.u;
             }
         }
         start += rank.total;

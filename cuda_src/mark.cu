@@ -1,5 +1,5 @@
-// Marks the fused joiner's rows by their weights, as _core/ledger.py describes, and writes each tile's `Counts`. With no
-// weights, every live row becomes unscored and unsure.
+// Marks the fused joiner's rows by their weights, as _core/ledger.py describes, and writes each tile's `Counts`. With
+// no weights, every live row becomes unscored and unsure.
 // Launch with a block of BLOCK threads for each tile: batch * tiles.
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 1)
@@ -18,12 +18,15 @@ mark(Batch batch, const real* weights, unsigned char* marks, Counts* counts, dou
         int bits = 0;
         real occupancy = 0;
         if (locate(batch, row).live) {
-            bits = !weights ? UNSCORED | UNSURE : utterance.bad ? 0 : marks[row] & (UNSCORED | UNSURE);
+            bits = !weights ? UNSCORED | UNSURE : utterance.bad ? 0 : marks[row] & (UNSCORED | UNSURE | KEPT);
 #pragma unroll
             for (int e = 0; weights && e < TOKEN_EMISSIONS; ++e)
                 occupancy += weights[row * EMISSIONS + e] * (e == LABEL ? real(1 + batch.fastemit_lambda) : 1);
         }
-        if (!(occupancy <= real(threshold))) bits |= MATTERS, ++own.matters;
+        if (!(occupancy <= real(threshold))) {
+            if (bits & KEPT) bits |= RECALLED, ++own.recalled;
+            else bits |= MATTERS, ++own.matters;
+        }
         if (bits & UNSCORED) {
             ++own.unscored;
             own.unscored_occupancy += trusted && !(bits & UNSURE) ? occupancy : real(infinity());
@@ -35,6 +38,7 @@ mark(Batch batch, const real* weights, unsigned char* marks, Counts* counts, dou
     total.unscored = block_sum(own.unscored, partial_sums);
     total.picked = block_sum(own.picked, partial_sums);
     total.matters = block_sum(own.matters, partial_sums);
+    total.recalled = block_sum(own.recalled, partial_sums);
     total.unscored_occupancy = block_sum(own.unscored_occupancy, partial_sums);
     if (threadIdx.x == 0) counts[blockIdx.x] = total;
     // The ledger ends on a 16-byte boundary. Reruns must give the same bytes there too.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cupy_rnnt
+from cupy_rnnt._core import kept
 from cupy_rnnt._core.interfaces import HostArray
 
 # Relative errors. In float16 a joiner's logits are rounded too, and not only the results.
@@ -98,7 +99,8 @@ def _calls() -> Iterator[Call]:
     each = each | {"activation": "tanh"}
     yield Call("the fused joiner", "joint_rnnt_loss", model, transcripts, each | {"dropout": 0.1, "seed": 1})
     band = {"band_starts": np.arange(frames) * [[labels - 3], [2]] // [[frames - 1], [19]], "band_width": 4}
-    yield Call("a band", "joint_rnnt_loss", model, transcripts, each | band)
+    wide = [np.resize(model[2], (kept.FEWEST_CLASSES, size)), np.resize(model[3], kept.FEWEST_CLASSES)]
+    yield Call("a band, with kept logits", "joint_rnnt_loss", [*model[:2], *wide], transcripts, each | band)
     trained = _trained_joiner(rng)
     yield Call("a trained joiner", "joint_rnnt_loss", *trained, each)
     yield Call("a trained joiner's alignment", "joint_rnnt_align", *trained, {"activation": "tanh"})

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from cupy_rnnt._core.checks import Read
 from cupy_rnnt._core.joiner import Joiner, Layer
+from cupy_rnnt._core.kept import Kept
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import GradientProblem
 from cupy_rnnt._core.specs import Spec
@@ -25,6 +26,7 @@ class Sliceable(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
     def __getitem__(self: Array, index: Any, /) -> Array: ...
+    def __setitem__(self, index: Any, value: Any, /) -> None: ...
     def __mul__(self: Array, factor: Any, /) -> Array: ...
     def reshape(self: Array, shape: tuple[int, ...], /) -> Array: ...
     def swapaxes(self: Array, first: int, second: int, /) -> Array: ...
@@ -47,6 +49,9 @@ class Device(Protocol[Array]):
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array: ...
     def cast(self, array: Array, dtype: str) -> Array: ...
+    def from_bytes(self, memory: Array, dtype: str) -> Array:
+        """The same memory, as a vector of this type."""
+
     def is_contiguous(self, array: Array) -> bool: ...
     def contiguous(self, array: Array) -> Array: ...
     def assign(self, target: Array, source: Array) -> None:
@@ -87,8 +92,11 @@ class Selection(Generic[Array]):
     cells: Array
     ends: HostArray  # [B]: where each utterance's rows end in those lists.
     places: Array | None = None  # For a backend whose ``unjoin`` looks cells up: ``join`` notes their places here.
+    keep_in: Array | None = None  # In forward: the slots for the logits of its first rows.
+    recall_from: Kept[Array] | None = None  # In backward, if all its rows' logits are there.
 
     def part(self, start: int, stop: int) -> Selection[Array]:
+        """Some of the rows, for one chunk."""
         rows = self.rows[start:stop]
         cells = rows if self.cells is self.rows else self.cells[start:stop]
         return Selection(rows, cells, self.ends.clip(start, stop) - start, self.places)
@@ -102,18 +110,27 @@ class Chunk(Generic[Array]):
 
 
 class Counts(NamedTuple):
-    """What a sweep finds in each utterance. The first three count the rows with that mark."""
+    """What a sweep finds in each utterance. All but the last count the rows with that mark."""
 
     unscored: HostArray
     picked: HostArray
     matters: HostArray
+    recalled: HostArray
     unscored_occupancy: HostArray  # Infinite if it cannot be trusted.
+
+
+class Needed(NamedTuple):
+    """How many rows of each utterance matter to backward."""
+
+    made: HostArray
+    recalled: HostArray  # It may be empty, if no logits are kept.
 
 
 class Ledger(Protocol[Array, Lattice]):
     """The fused joiner's forward work on the buffer that ``_core/ledger.py`` describes.
 
     A pass begins with either ``screen`` or ``take_live``. The last three methods act on the marks of the last sweep.
+    If logits are kept, the rows that it lists for scoring get the slots that are still free.
     """
 
     lattice: Lattice
@@ -136,8 +153,8 @@ class Ledger(Protocol[Array, Lattice]):
     def take(self, wanted: HostArray) -> Selection[Array]:
         """List the rows that have the mark that is ``wanted`` in their utterance, for the caller to score."""
 
-    def save(self, first: int) -> None:
-        """Leave in the buffer whatever backward will need to list the rows that matter, from place ``first`` on."""
+    def save(self, before: Needed) -> None:
+        """Leave in the buffer whatever backward will need to list its rows, after those of the groups ``before``."""
 
     def occupied(self) -> tuple[Array, Array]:
         """The (b, t, u) [N, 3] and the occupancy [N] of the rows that matter."""
@@ -146,7 +163,7 @@ class Ledger(Protocol[Array, Lattice]):
 class SavedLedger(Protocol[Array]):
     """The fused joiner's backward work on that buffer."""
 
-    mattering: Selection[Array]  # The rows that matter.
+    mattering: list[Selection[Array]]  # The rows that matter: those to make, and then any to recall.
     # In float16, ``differentiate`` leaves the upstream's size out of the logits' gradient. These restore it.
     weight: Array  # For the hidden layer's gradient.
     side_scales: Array | None  # For ``unjoin``.
@@ -226,14 +243,21 @@ class Backend(Protocol[Array, Lattice]):
         """How many utterances of a fused loss it takes at once."""
 
     def ledgers(
-        self, problem: Problem, memory: Array, transcripts: Mapping[str, Array], loss: Array
+        self, problem: Problem, memory: Array, kept: Kept[Array] | None, transcripts: Mapping[str, Array], loss: Array
     ) -> Iterator[tuple[slice, Ledger[Array, Lattice]]]:
         """Each such group and its part of the ledger. Once they have all been summed or swept, the loss is written."""
 
     def saved_ledger(
-        self, problem: Problem, memory: Array, counts: HostArray, layer: Layer[Array], upstream: Array | None
-    ) -> SavedLedger[Array]:
-        """``counts`` has each utterance's number of rows that matter."""
+        self,
+        problem: Problem,
+        memory: Array,
+        kept: Kept[Array] | None,
+        needed: Needed,
+        layer: Layer[Array],
+        upstream: Array | None,
+    ) -> SavedLedger[Array]: ...
+    def recall(self, kept: Kept[Array], rows: Array, logits: Array) -> None:
+        """Copy the kept logits of these rows, which are ascending, into ``logits`` [n, V]."""
 
     def join(self, joiner: Joiner[Array], selection: Selection[Array], hidden: Array) -> None:
         """Fill ``hidden`` [n, H]."""

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import negligible
-from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div, round_up
+from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div, least, round_up
 
 # The bits of a live row's mark.
 UNSCORED = 1  # Its emissions, if it has any, are the screen's upper bounds.
 UNSURE = 2  # It has none, or its full logits might not be finite.
 PICKED = 4  # It is unscored, and its occupancy is high enough for the next round to score it.
-MATTERS = 8  # Its occupancy is above min_occupancy, so backward needs it.
+KEPT = 8  # It is scored, and its logits are kept.
+# A row whose occupancy is above min_occupancy matters to backward, and has one of these two.
+MATTERS = 16  # It is not kept, so backward makes its logits.
+RECALLED = 32  # It is kept, so backward copies them.
 
 LARGEST_LOSS = 1e9  # Beyond it, rounding spoils the occupancies, which then certify nothing.
 TILE = 1024  # Rows of one utterance that a GPU counts and lists together.
@@ -59,9 +62,11 @@ class Sections(NamedTuple):
 def sections_of(problem: Problem) -> Sections:
     """In bytes. The order keeps every section aligned."""
     batch, real = problem.batch, FLOAT_SIZES[problem.real]
+    choices = 8 * len(Choice._fields) * batch * tiles_of(problem)
     sizes = {
         "utterances": UTTERANCE_BYTES * batch,
-        "choices": 8 * len(Choice._fields) * batch * tiles_of(problem),
+        "choices": choices,
+        "recalls": choices * least(problem.kept_bytes, 1),  # The choices for backward's list of recalled rows.
         "weights": real * problem.graph.emissions * problem.rows,  # The probability that a path uses each emission.
         "factor": real,  # What the reduction multiplies each loss by.
         "labels": 4 * batch * problem.width,

@@ -87,6 +87,7 @@ class Options(NamedTuple):
     copy_dropout: float = 0.0  # For an adapter with a dropout of its own: see _core/joiner.py.
     gap_penalty: Annotated[float, non_negative] = 0.0
     piece_frames: Annotated[int, _size] = 0  # 0 for the whole lattice.
+    keeps_logits: bool = False  # See _core/kept.py. A program saved without it has its results' sizes recorded so.
 
     def graph(self) -> Graph:
         return graph_of(self.topology, tuple(self.durations))
@@ -112,6 +113,7 @@ def parse_options(**given: Any) -> Options:
     topology = given.get("topology")
     if isinstance(topology, (TDT, MultiBlank)):
         plain["durations"], plain["sigma"] = topology.durations, topology.sigma
+    plain["keeps_logits"] = True
     return plain_options(plain)
 
 

@@ -57,6 +57,7 @@ class Problem(NamedTuple):
     span: int
     target_columns: int
     open_end: bool = False  # Whether any arc may enter frame T, because the utterance goes on from there.
+    kept_bytes: int = 0  # The fused loss's room for logits: see _core/kept.py.
 
     @property
     def tokens(self) -> int:

@@ -9,8 +9,9 @@ from typing import Any
 from cupy_rnnt._core import limits
 from cupy_rnnt._core.checks import Read
 from cupy_rnnt._core.graph import skewed
-from cupy_rnnt._core.interfaces import Array, Chunk, HostArray, Selection
+from cupy_rnnt._core.interfaces import Array, Chunk, HostArray, Needed, Selection
 from cupy_rnnt._core.joiner import Joiner, Layer
+from cupy_rnnt._core.kept import Kept
 from cupy_rnnt._core.ledger import sections_of
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import ceil_div
@@ -114,17 +115,26 @@ class CudaBackend(Stages[Array]):
         return ceil_div(problem.batch, max(groups, 1))
 
     def ledgers(
-        self, problem: Problem, memory: Array, transcripts: Mapping[str, Array], loss: Array
+        self, problem: Problem, memory: Array, kept: Kept[Array] | None, transcripts: Mapping[str, Array], loss: Array
     ) -> Iterator[tuple[slice, CudaLedger[Array]]]:
         if (size := self.group_size(problem)) < problem.batch:
-            return in_groups(self, problem, memory, transcripts, loss, size)
-        whole = CudaLedger(self, problem, memory, sections_of(problem).spans, transcripts, loss)
+            return in_groups(self, problem, memory, kept, transcripts, loss, size)
+        whole = CudaLedger(self, problem, memory, sections_of(problem).spans, transcripts, loss, kept)
         return iter([(slice(0, problem.batch), whole)])
 
     def saved_ledger(
-        self, problem: Problem, memory: Array, counts: HostArray, layer: Layer[Array], upstream: Array | None
+        self,
+        problem: Problem,
+        memory: Array,
+        kept: Kept[Array] | None,
+        needed: Needed,
+        layer: Layer[Array],
+        upstream: Array | None,
     ) -> SavedCudaLedger[Array]:
-        return SavedCudaLedger(self, problem, memory, counts, layer, upstream)
+        return SavedCudaLedger(self, problem, memory, kept, needed, layer, upstream)
+
+    def recall(self, kept: Kept[Array], rows: Array, logits: Array) -> None:
+        hidden_layer.recall(self, kept, rows, logits)
 
     def join(self, joiner: Joiner[Array], selection: Selection[Array], hidden: Array) -> None:
         hidden_layer.join(self, joiner, selection, hidden)

@@ -78,6 +78,9 @@ class CupyDevice:
     def cast(self, array: CupyArray, dtype: str) -> CupyArray:
         return halves.cast(array, dtype)
 
+    def from_bytes(self, memory: CupyArray, dtype: str) -> CupyArray:
+        return memory.view(halves.dtype_of(dtype))
+
     def is_contiguous(self, array: CupyArray) -> bool:
         return bool(array.flags.c_contiguous)
 

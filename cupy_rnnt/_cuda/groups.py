@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cupy_rnnt._core.interfaces import Array
+from cupy_rnnt._core.kept import Kept
 from cupy_rnnt._core.ledger import sections_of
 from cupy_rnnt._core.options import changed
 from cupy_rnnt._core.problem import TRANSCRIPTS, Problem
@@ -18,7 +19,13 @@ from cupy_rnnt._cuda.stages import Stages
 
 
 def in_groups(
-    stages: Stages[Array], problem: Problem, memory: Array, transcripts: Mapping[str, Array], loss: Array, size: int
+    stages: Stages[Array],
+    problem: Problem,
+    memory: Array,
+    kept: Kept[Array] | None,
+    transcripts: Mapping[str, Array],
+    loss: Array,
+    size: int,
 ) -> Iterator[tuple[slice, CudaLedger[Array]]]:
     """Implements ``Backend.ledgers``."""
     device, spans = stages.device, sections_of(problem).spans
@@ -29,7 +36,8 @@ def in_groups(
         own_spans = {name: _part(span, group, problem.batch) for name, span in spans.items()}
         own_spans["factor"] = spans["factor"]  # The batch has only one.
         own = {name: transcripts[name][group] for name in TRANSCRIPTS if name in transcripts}
-        yield group, CudaLedger(stages, each.of_batch(group.stop - start), memory, own_spans, own, losses[group])
+        part, first_row = each.of_batch(group.stop - start), problem.of_batch(start).rows
+        yield group, CudaLedger(stages, part, memory, own_spans, own, losses[group], kept, first_row)
 
     # The reduction and the check see the whole batch, as a lattice with only each utterance's end node.
     wide: Any = device.cast(losses, "float64")

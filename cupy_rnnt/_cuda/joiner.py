@@ -8,6 +8,7 @@ import numpy as np
 
 from cupy_rnnt._core.interfaces import Array, Gpu, Selection
 from cupy_rnnt._core.joiner import Joiner, Layer
+from cupy_rnnt._core.kept import Kept
 from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div, round_up, sum_type
 from cupy_rnnt._cuda import structs, tuning
 from cupy_rnnt._cuda.kernels import BLOCK, JOIN_LANES, SUMMING_ROWS
@@ -60,6 +61,15 @@ def layer(stages: Stages[Array], weight: Array, bias: Array | None, dtype: str) 
     plan, grid = plan_for(tuning.CURRENT, dtype, real, size), (ceil_div(32 * padded, BLOCK),)
     stages.launch("layer", plan, device.stream(), grid, out=layer_fields(device, made), **given)
     return made
+
+
+def recall(stages: Stages[Array], kept: Kept[Array], rows: Array, logits: Array) -> None:
+    device, (count, classes), dtype = stages.device, logits.shape, stages.device.spec(logits).dtype
+    buffers = {"kept_rows": kept.rows, "kept_logits": kept.logits, "chosen": rows, "logits": logits}
+    given = {name: device.address(buffer) for name, buffer in buffers.items()}
+    words = classes * FLOAT_SIZES[dtype] // 4  # A half type has an even number of classes: see ``layer``.
+    plan = plan_for(tuning.CURRENT, dtype, sum_type(dtype), classes)
+    stages.launch("recall", plan, device.stream(), kept.rows.shape, **given, count=count, words=words)
 
 
 def join(stages: Stages[Array], joiner: Joiner[Array], selection: Selection[Array], hidden: Array) -> None:

@@ -108,7 +108,12 @@ KERNELS = {
         rounding=Rounding,
     ),
     "mark": _on_lattice("real", **_pointers("weights marks counts"), threshold=DOUBLE, pick_above=DOUBLE, tiles=INT),
-    "list_rows": _on_lattice("", **_pointers("marks choices rows cells"), tiles=INT),
+    "list_rows": _on_lattice(
+        "", **_pointers("marks choices rows cells kept_rows"), slots=LONG, first_row=LONG, tiles=INT
+    ),
+    "recall": Kernel(
+        (), (), {**_pointers("kept_rows kept_logits chosen"), "count": LONG, "logits": POINTER, "words": INT}
+    ),
     "rescore": _on_lattice(
         "stored real", "softmax.cuh record.cuh", **_ROWS, **_pointers("weights records bias_inputs")
     ),
@@ -121,7 +126,7 @@ KERNELS = {
             "factor": POINTER,
             "upstream": POINTER,
             "upstream_stride": LONG,
-            "choices": POINTER,
+            **_pointers("choices recalls"),
             "batch": INT,
             "tiles": INT,
             "fastemit_lambda": DOUBLE,

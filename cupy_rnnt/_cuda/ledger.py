@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from cupy_rnnt._core.graph import Skewed
-from cupy_rnnt._core.interfaces import Array, Chunk, Counts, HostArray, Selection
+from cupy_rnnt._core.interfaces import Array, Chunk, Counts, HostArray, Needed, Selection
 from cupy_rnnt._core.joiner import ROUNDING, Joiner, Layer, sum_rounding
-from cupy_rnnt._core.ledger import MATTERS, PICKED, UNSCORED, Choice, sections_of, threshold_of, tiles_of
+from cupy_rnnt._core.kept import Kept
+from cupy_rnnt._core.ledger import MATTERS, PICKED, RECALLED, UNSCORED, Choice, sections_of, threshold_of, tiles_of
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import chunk_gradient
 from cupy_rnnt._core.specs import ceil_div
@@ -46,17 +48,28 @@ class _Sections(Generic[Array]):
         self.placed = {name: self.at[name] for name in ("utterances", "labels", "band_starts")}
 
     def launch(self, name: str, blocks: int, **given: Any) -> None:
-        known = {"batch": self.batch, "tiles": self.tiles, **{key: self.at[key] for key in ("marks", "choices")}}
-        self.stages.launch(name, self.plan, self.stream, (blocks,), **known, **given)
+        known = {"batch": self.batch, "tiles": self.tiles, "marks": self.at["marks"]}
+        self.stages.launch(name, self.plan, self.stream, (blocks,), **known | given)
 
-    def list_rows(self, counts: HostArray) -> Selection[Array]:
-        """The rows that ``_ask_for`` has named, given their number in each utterance."""
+    def list_rows(
+        self, counts: HostArray, section: str = "choices", slots: Kept[Array] | None = None, first_row: int = 0
+    ) -> Selection[Array]:
+        """The rows that ``_ask_for`` has named in a section, given their number in each utterance."""
         count = int(counts.sum())
         rows = self.device.empty((count,), "int64")
         cells = self.device.empty((count,), "int64") if self.problem.banded else rows
         blocks = self.problem.batch * self.tiles if count else 0
-        self.launch("list_rows", blocks, rows=self.device.address(rows), cells=self.device.address(cells))
-        return Selection(rows, cells, counts.cumsum())
+        self.launch(
+            "list_rows",
+            blocks,
+            choices=self.at[section],
+            rows=self.device.address(rows),
+            cells=self.device.address(cells),
+            kept_rows=0 if slots is None else self.device.address(slots.rows),
+            slots=0 if slots is None else slots.rows.shape[0],
+            first_row=first_row,
+        )
+        return Selection(rows, cells, counts.cumsum(), keep_in=None if slots is None else slots.logits)
 
 
 class CudaLedger(_Sections[Array]):
@@ -72,8 +85,12 @@ class CudaLedger(_Sections[Array]):
         spans: Mapping[str, slice],
         transcripts: Mapping[str, Array],
         loss: Array | None,
+        kept: Kept[Array] | None = None,
+        first_row: int = 0,
     ) -> None:
+        """``first_row`` is where a group's rows start among the whole batch's."""
         super().__init__(stages, problem, memory, spans)
+        self.kept, self.first_row = kept, first_row
         self.lattice, self.loss = stages.lattice(problem, transcripts, self.placed), loss
         self.batch = self.lattice.batch
 
@@ -111,23 +128,27 @@ class CudaLedger(_Sections[Array]):
             self.stages.driver.flag().arrived()
         self.by_tile = Counts(*read.transpose(2, 0, 1))
 
-    def _ask_for(self, wanted: HostArray, first: int = 0) -> HostArray:
+    def _ask_for(self, wanted: HostArray, section: str = "choices", first: int = 0) -> HostArray:
         """Tell each tile which mark to list, and where its rows start. Return their number in each utterance."""
         marks, found = wanted[:, None], self.by_tile
         counts = (marks == UNSCORED) * found.unscored + (marks == PICKED) * found.picked
-        counts = (counts + (marks == MATTERS) * found.matters).astype(np.int64)
+        counts = (counts + (marks == MATTERS) * found.matters + (marks == RECALLED) * found.recalled).astype(np.int64)
         choices = Choice(mark=marks * (counts > 0), start=first + counts.cumsum().reshape(counts.shape) - counts)
         if counts.size:
             self.device.upload(
-                self.memory[self.spans["choices"]], np.stack(choices, axis=2, dtype=np.int64).reshape(-1).view(np.uint8)
+                self.memory[self.spans[section]], np.stack(choices, axis=2, dtype=np.int64).reshape(-1).view(np.uint8)
             )
         return counts.sum(axis=1)  # type: ignore[no-any-return]
 
     def take(self, wanted: HostArray) -> Selection[Array]:
-        return self.list_rows(self._ask_for(wanted))
+        counts = self._ask_for(wanted)
+        slots = None if self.kept is None else self.kept.claim(int(counts.sum()))
+        return self.list_rows(counts, slots=slots, first_row=self.first_row)
 
-    def save(self, first: int) -> None:
-        self._ask_for(np.full(self.problem.batch, MATTERS), first)
+    def save(self, before: Needed) -> None:
+        self._ask_for(np.full(self.problem.batch, MATTERS), first=int(before.made.sum()))
+        if self.kept is not None:
+            self._ask_for(np.full(self.problem.batch, RECALLED), "recalls", first=int(before.recalled.sum()))
 
     def occupied(self) -> tuple[Array, Array]:
         rows = self.take(np.full(self.problem.batch, MATTERS)).rows
@@ -157,15 +178,21 @@ class SavedCudaLedger(_Sections[Array]):
         stages: Stages[Array],
         problem: Problem,
         memory: Array,
-        counts: HostArray,
+        kept: Kept[Array] | None,
+        needed: Needed,
         layer: Layer[Array],
         upstream: Array | None,
     ) -> None:
         super().__init__(stages, problem, memory, sections_of(problem).spans)
         self.batch = pack_batch(batch_fields(problem, Skewed(0, 0, 0, 0), self.placed))
-        self.mattering, self.upstream = self.list_rows(counts), upstream
-        self.mattering.places = self.device.empty((problem.batch, problem.max_frames, problem.width), "int32")
-        self.split = self._split(layer) if problem.dtype == "float16" and counts.any() else None
+        self.mattering, self.upstream = [self.list_rows(needed.made)], upstream
+        if kept is not None:
+            self.mattering.append(dataclasses.replace(self.list_rows(needed.recalled, "recalls"), recall_from=kept))
+        places = self.device.empty((problem.batch, problem.max_frames, problem.width), "int32")
+        for selection in self.mattering:
+            selection.places = places
+        has_rows = needed.made.any() or needed.recalled.any()
+        self.split = self._split(layer) if problem.dtype == "float16" and has_rows else None
         self.weight = layer.weight if self.split is None else layer.weight * self.split.weight_scale
         self.side_scales: Array | None = None if self.split is None else self.split.side_scales
         self.layer_scale: Array | None = None if self.split is None else self.split.layer_scale
@@ -189,6 +216,7 @@ class SavedCudaLedger(_Sections[Array]):
             factor=self.at["factor"],
             **self.stages.upstream_fields(self.upstream),
             choices=self.at["choices"],
+            recalls=self.at["recalls"],
             batch=batch,
             tiles=self.tiles,
             fastemit_lambda=problem.options.fastemit_lambda,

@@ -1,14 +1,16 @@
-"""The fused joiner's logits, made for some rows a chunk at a time, and then thrown away."""
+"""The fused joiner's logits, made for some rows a chunk at a time."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Generic
 
 from cupy_rnnt._core.interfaces import Array, Backend, Chunk, Lattice, Selection
 from cupy_rnnt._core.joiner import Joiner
+from cupy_rnnt._core.kept import NUMBER_BYTES, Kept
 from cupy_rnnt._core.options import changed
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div
@@ -50,21 +52,44 @@ class JointModel(Generic[Array, Lattice]):
         )
         return part
 
+    def kept_in(self, memory: Array) -> Kept[Array]:
+        """The slots that fit these bytes."""
+        device, classes, dtype = self.backend.device, self.layer.weight.shape[0], self.problem.dtype
+        row_bytes = classes * FLOAT_SIZES[dtype]
+        slots = memory.shape[0] // (row_bytes + NUMBER_BYTES)
+        return Kept(
+            rows=device.from_bytes(memory[-slots * NUMBER_BYTES :], "int64"),
+            logits=device.from_bytes(memory[: slots * row_bytes], dtype).reshape((slots, classes)),
+        )
+
+    def _chunk_rows(self, count: int) -> int:
+        """The rows in each chunk of a selection. The chunks are about equal, so that none is tiny."""
+        (classes, size), entry = self.layer.weight.shape, FLOAT_SIZES[self.problem.dtype]
+        budget = self.problem.options.chunk_bytes or self.backend.chunk_bytes // (2 if entry == 2 else 1)
+        most = min(max(budget // ((classes + size) * entry), 1), _MOST_ROWS)
+        return ceil_div(count, ceil_div(count, most))
+
     def chunks(self, selection: Selection[Array]) -> Iterator[Chunk[Array]]:
-        """Make the logits of these rows, in two buffers that every chunk reuses."""
+        """Give the hidden layer and the logits of these rows. Every chunk reuses two buffers, but for kept logits."""
         backend, (classes, size), dtype = self.backend, self.layer.weight.shape, self.problem.dtype
-        count, entry = selection.rows.shape[0], FLOAT_SIZES[dtype]
+        count, slots = selection.rows.shape[0], selection.keep_in
         if not count:
             return
-        budget = self.problem.options.chunk_bytes or backend.chunk_bytes // (2 if entry == 2 else 1)
-        most = min(max(budget // ((classes + size) * entry), 1), _MOST_ROWS)
-        step = ceil_div(count, ceil_div(count, most))  # Equal chunks, so that none is tiny.
-        hidden, logits = backend.device.empty((step, size), dtype), backend.device.empty((step, classes), dtype)
+        step, keeping = self._chunk_rows(count), 0 if slots is None else slots.shape[0]
+        hidden_buffer = backend.device.empty((step, size), dtype)
+        logits_buffer = backend.device.empty((min(step, count - keeping), classes), dtype)
         transposed = self.layer.weight.swapaxes(0, 1)
-        for start in range(0, count, step):
-            if count - start < step:
-                hidden, logits = hidden[: count - start], logits[: count - start]
-            part = selection if step == count else selection.part(start, start + step)
+        for start, stop in itertools.pairwise([*range(0, keeping, step), *range(keeping, count, step), count]):
+            part = selection if stop - start == count else selection.part(start, stop)
+            hidden = _first(hidden_buffer, stop - start)
+            logits = slots[start:stop] if slots is not None and start < keeping else _first(logits_buffer, stop - start)
             backend.join(self.joiner, part, hidden)
-            backend.device.matmul(hidden, transposed, logits, self.layer.bias)
+            if selection.recall_from is None:
+                backend.device.matmul(hidden, transposed, logits, self.layer.bias)
+            else:
+                backend.recall(selection.recall_from, part.rows, logits)
             yield Chunk(part, hidden, logits)
+
+
+def _first(buffer: Array, rows: int) -> Array:
+    return buffer if buffer.shape[0] == rows else buffer[:rows]

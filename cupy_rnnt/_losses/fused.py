@@ -1,11 +1,22 @@
-"""The fused joiner: the three stages over chunks of logits that are made, used and thrown away."""
+"""The fused joiner: the three stages over chunks of logits, which are never all held at once."""
 
 from __future__ import annotations
 
 import math
 from typing import NamedTuple
 
-from cupy_rnnt._core.interfaces import Array, Backend, Counts, Lattice, Ledger
+from cupy_rnnt._core.interfaces import (
+    Array,
+    Backend,
+    Counts,
+    HostArray,
+    Lattice,
+    Ledger,
+    Needed,
+    SavedLedger,
+    Selection,
+)
+from cupy_rnnt._core.kept import Kept, room_for
 from cupy_rnnt._core.ledger import sections_of, threshold_of
 from cupy_rnnt._core.options import JOINER_OPTIONS, LOSS_OPTIONS, Options, changed
 from cupy_rnnt._core.problem import TRANSCRIPTS, Names, Problem, check_shapes, describe
@@ -63,6 +74,11 @@ def _describe(specs: Specs, options: Options) -> Problem:
     return describe(_logits(specs, options), specs, options, _NAMES, specs["predictor_out"].shape[1])
 
 
+def _describe_loss(specs: Specs, options: Options) -> Problem:
+    problem = _describe(specs, options)
+    return problem._replace(kept_bytes=room_for(problem, specs["weight"].shape[1])) if options.save else problem
+
+
 def _saving(problem: Problem, save: bool) -> Problem:
     return problem._replace(options=changed(problem.options, save=save))
 
@@ -88,28 +104,45 @@ def _weigh(model: JointModel[Array, Lattice], ledger: Ledger[Array, Lattice], to
 
 
 def _loss_results(problem: Problem) -> Specs:
-    size = sections_of(problem).size if problem.options.save else 0
-    return {"loss": problem.loss, "ledger": Spec((size,), "uint8"), "row_counts": Spec((problem.batch,), "int64")}
+    size = problem.kept_bytes + sections_of(problem).size if problem.options.save else 0
+    counts = problem.batch * (2 if problem.options.keeps_logits else 1)
+    return {"loss": problem.loss, "ledger": Spec((size,), "uint8"), "row_counts": Spec((counts,), "int64")}
+
+
+def _split_saved(model: JointModel[Array, Lattice], memory: Array) -> tuple[Array, Kept[Array] | None]:
+    """The two parts of the result that is called the ledger: its sections, and the kept logits in front of them."""
+    room = model.problem.kept_bytes
+    return (memory[room:], model.kept_in(memory[:room])) if room else (memory, None)
+
+
+def _needed(problem: Problem, row_counts: HostArray) -> Needed:
+    return Needed(made=row_counts[: problem.batch], recalled=row_counts[problem.batch :])
 
 
 def _loss(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
     model, save = JointModel(backend, problem, buffers), problem.options.save
     memory = buffers.results["ledger"] if save else backend.allocate((sections_of(problem).size,), "uint8")
-    for group, ledger in backend.ledgers(model.problem, memory, buffers.inputs, buffers.results["loss"]):
+    (memory, kept), needed = _split_saved(model, memory), _needed(problem, buffers.on_host["row_counts"])
+    if kept is not None:
+        kept.rows[...] = -1
+    for group, ledger in backend.ledgers(model.problem, memory, kept, buffers.inputs, buffers.results["loss"]):
         if save or screening.suits_loss(problem):
             counts = _weigh(model.of(group), ledger, screening.LOSS_TOLERANCE)
         else:  # Nothing will read the weights.
             screening.score_everything(model.of(group), ledger)
             ledger.sum_loss()
         if save:
-            ledger.save(first=int(buffers.on_host["row_counts"].sum()))
-            buffers.on_host["row_counts"][group] = counts.matters
+            ledger.save(before=needed)
+            needed.made[group] = counts.matters
+            if kept is not None:
+                needed.recalled[group] = counts.recalled
         del ledger  # Its lattice, before the next is made.
 
 
 def _loss_bytes(backend: Backend[Array, Lattice], problem: Problem) -> int:
     group = problem.of_batch(backend.group_size(_saving(problem, False)))
-    return needed_bytes(backend, group) + sections_of(problem.of_batch(problem.batch - group.batch)).size
+    other_groups = sections_of(problem.of_batch(problem.batch - group.batch)).size
+    return needed_bytes(backend, group) + other_groups + problem.kept_bytes
 
 
 def _occupancy_results(problem: Problem) -> Specs:
@@ -131,7 +164,7 @@ class _Backward(NamedTuple):
 
 def _describe_backward(specs: Specs, options: Options) -> _Backward:
     targets = Spec(specs["predictor_out"].shape[:2], "int64")  # The labels themselves are in the ledger.
-    return _Backward(_describe({**specs, "targets": targets}, options), specs)
+    return _Backward(_describe_loss({**specs, "targets": targets}, changed(options, save=True)), specs)
 
 
 def _gradient_results(described: _Backward) -> Specs:
@@ -142,16 +175,30 @@ def _gradient_results(described: _Backward) -> Specs:
 def _gradients(backend: Backend[Array, Lattice], problem: _Backward, buffers: Buffers[Array]) -> None:
     device, specs, forward = backend.device, problem.specs, problem.forward
     stored.require_saved(specs["ledger"].shape[0])
-    model, memory = JointModel(backend, forward, buffers), device.contiguous(buffers.inputs["ledger"])
+    model, needed = JointModel(backend, forward, buffers), _needed(forward, buffers.on_host["row_counts"])
+    memory, kept = _split_saved(model, device.contiguous(buffers.inputs["ledger"]))
     joiner, weight = model.joiner, model.layer.weight
-    ledger = backend.saved_ledger(model.problem, memory, buffers.on_host["row_counts"], model.layer, joiner.upstream)
+    ledger = backend.saved_ledger(model.problem, memory, kept, needed, model.layer, joiner.upstream)
     joiner.side_scales = ledger.side_scales
     shapes = {name: spec.shape for name, spec in specs.items()}
     shapes |= {"weight": weight.shape, "bias": (backend.summing_rows, weight.shape[0])}
     wanted = [name for name, want in zip(MODEL, forward.options.wanted, strict=True) if want]
     totals = _zeros(backend, {name: shapes[name] for name in wanted}, forward.real)
+    for selection in ledger.mattering:
+        _add_gradients(model, ledger, selection, totals)
+    for name, total in totals.items():
+        if ledger.layer_scale is not None and name in ("weight", "bias"):
+            total *= ledger.layer_scale
+        index = (0, slice(forward.classes)) if name == "bias" else slice(specs[name].shape[0])
+        device.assign(buffers.results[name], total[index])
+
+
+def _add_gradients(
+    model: JointModel[Array, Lattice], ledger: SavedLedger[Array], selection: Selection[Array], totals: dict[str, Array]
+) -> None:
+    backend, device = model.backend, model.backend.device
     spare: Array | None = None
-    for chunk in model.chunks(ledger.mattering):
+    for chunk in model.chunks(selection):
         bias_inputs, d_logits = ledger.differentiate(chunk), chunk.logits
         if "weight" in totals:
             device.add_matmul(d_logits.swapaxes(0, 1), chunk.hidden, totals["weight"])
@@ -162,12 +209,7 @@ def _gradients(backend: Backend[Array, Lattice], problem: _Backward, buffers: Bu
                 spare = device.empty(chunk.hidden.shape, model.problem.dtype)
             d_hidden = chunk.hidden if spare is None else spare[: chunk.hidden.shape[0]]
             device.matmul(d_logits, ledger.weight, d_hidden)
-            backend.unjoin(joiner, chunk, d_hidden, totals.get("encoder_out"), totals.get("predictor_out"))
-    for name, total in totals.items():
-        if ledger.layer_scale is not None and name in ("weight", "bias"):
-            total *= ledger.layer_scale
-        index = (0, slice(forward.classes)) if name == "bias" else slice(specs[name].shape[0])
-        device.assign(buffers.results[name], total[index])
+            backend.unjoin(model.joiner, chunk, d_hidden, totals.get("encoder_out"), totals.get("predictor_out"))
 
 
 def _zeros(backend: Backend[Array, Lattice], shapes: dict[str, tuple[int, ...]], dtype: str) -> dict[str, Array]:
@@ -198,7 +240,7 @@ LOSS = Operation(
     options=("save", *JOINER_OPTIONS, *LOSS_OPTIONS),
     outputs=("loss", "ledger", "row_counts"),
     check=check,
-    describe=_describe,
+    describe=_describe_loss,
     results=_loss_results,
     run=_loss,
     needed_bytes=_loss_bytes,

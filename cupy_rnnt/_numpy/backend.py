@@ -10,8 +10,9 @@ import numpy as np
 from cupy_rnnt._core import limits, memory
 from cupy_rnnt._core.checks import Read
 from cupy_rnnt._core.graph import skewed
-from cupy_rnnt._core.interfaces import Chunk, Device, Selection
+from cupy_rnnt._core.interfaces import Chunk, Device, Needed, Selection
 from cupy_rnnt._core.joiner import Joiner, Layer
+from cupy_rnnt._core.kept import Kept
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.records import OCCUPANCY, SUM_SCALE, UTTERANCE, GradientProblem, record_size
 from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div
@@ -21,7 +22,7 @@ from cupy_rnnt._numpy.arcs import Trellis
 from cupy_rnnt._numpy.backtrace import backtrace
 from cupy_rnnt._numpy.gradient import gradient
 from cupy_rnnt._numpy.lattice import Lattice
-from cupy_rnnt._numpy.ledger import CHUNK_BYTES, NumpyLedger, SavedNumpyLedger
+from cupy_rnnt._numpy.ledger import CHUNK_BYTES, NumpyLedger, SavedNumpyLedger, recall
 from cupy_rnnt._numpy.rough import rough_frames
 from cupy_rnnt._numpy.rows import Floats, Rows
 from cupy_rnnt._numpy.score import score
@@ -179,21 +180,35 @@ class NumpyBackend:
         return Layer(weight, None if bias is None else self.device.contiguous(self.device.cast(bias, dtype)))
 
     def ledger(self, problem: Problem, memory: Floats, transcripts: Mapping[str, Floats]) -> NumpyLedger:
-        return NumpyLedger(Lattice(problem, transcripts), memory, None, self.threads, self.sum_paths)
+        return NumpyLedger(Lattice(problem, transcripts), memory, None, None, self.threads, self.sum_paths)
 
     def group_size(self, problem: Problem) -> int:
         return problem.batch  # Its sweep has groups of its own.
 
     def ledgers(
-        self, problem: Problem, memory: Floats, transcripts: Mapping[str, Floats], loss: Floats
+        self,
+        problem: Problem,
+        memory: Floats,
+        kept: Kept[Floats] | None,
+        transcripts: Mapping[str, Floats],
+        loss: Floats,
     ) -> Iterator[tuple[slice, NumpyLedger]]:
         lattice = Lattice(problem, transcripts)
-        yield slice(0, problem.batch), NumpyLedger(lattice, memory, loss, self.threads, self.sum_paths)
+        yield slice(0, problem.batch), NumpyLedger(lattice, memory, kept, loss, self.threads, self.sum_paths)
 
     def saved_ledger(
-        self, problem: Problem, memory: Floats, counts: Floats, layer: Layer[Floats], upstream: Floats | None
+        self,
+        problem: Problem,
+        memory: Floats,
+        kept: Kept[Floats] | None,
+        needed: Needed,
+        layer: Layer[Floats],
+        upstream: Floats | None,
     ) -> SavedNumpyLedger:
-        return SavedNumpyLedger(problem, memory, layer.weight, upstream, self.threads)
+        return SavedNumpyLedger(problem, memory, kept, layer.weight, upstream, self.threads)
+
+    def recall(self, kept: Kept[Floats], rows: Floats, logits: Floats) -> None:
+        recall(kept, rows, logits, self.threads)
 
     def join(self, joiner: Joiner[Floats], selection: Selection[Floats], hidden: Floats) -> None:
         hidden_layer.join(joiner, selection.cells, hidden, self.threads)

@@ -29,6 +29,9 @@ class NumpyDevice:
     def cast(self, array: HostArray, dtype: str) -> HostArray:
         return halves.cast(array, dtype)  # type: ignore[no-any-return]
 
+    def from_bytes(self, memory: HostArray, dtype: str) -> HostArray:
+        return memory.view(halves.dtype_of(dtype))
+
     def is_contiguous(self, array: HostArray) -> bool:
         return array.flags.c_contiguous and array.flags.aligned
 

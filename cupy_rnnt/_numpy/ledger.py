@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from cupy_rnnt._core import records
 from cupy_rnnt._core.graph import LABEL
-from cupy_rnnt._core.interfaces import Chunk, Counts, Selection
+from cupy_rnnt._core.interfaces import Chunk, Counts, Needed, Selection
 from cupy_rnnt._core.joiner import Joiner, Layer
-from cupy_rnnt._core.ledger import LARGEST_LOSS, MATTERS, PICKED, UNSCORED, UNSURE, sections_of, threshold_of
+from cupy_rnnt._core.kept import Kept
+from cupy_rnnt._core.ledger import (
+    KEPT,
+    LARGEST_LOSS,
+    MATTERS,
+    PICKED,
+    RECALLED,
+    UNSCORED,
+    UNSURE,
+    sections_of,
+    threshold_of,
+)
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import ceil_div
 from cupy_rnnt._numpy import pool
@@ -49,10 +61,16 @@ class NumpyLedger(_Sections):
     """Implements ``Ledger``."""
 
     def __init__(
-        self, lattice: Lattice, memory: Floats, loss: Floats | None, threads: int, sum_paths: SumPaths
+        self,
+        lattice: Lattice,
+        memory: Floats,
+        kept: Kept[Floats] | None,
+        loss: Floats | None,
+        threads: int,
+        sum_paths: SumPaths,
     ) -> None:
         super().__init__(lattice.problem, memory, threads)
-        self.lattice, self.loss, self.sum_paths = lattice, loss, sum_paths
+        self.lattice, self.kept, self.loss, self.sum_paths = lattice, kept, loss, sum_paths
         self.parts = 1  # Of a sweep: more take more calls, and less memory.
         if self.starts is not None and lattice.starts is not None:
             self.starts[...] = lattice.starts.reshape(-1)
@@ -76,7 +94,14 @@ class NumpyLedger(_Sections):
 
     def take_live(self) -> Selection[Floats]:
         self.marks[...] = 0  # None will be unscored.
-        return self.select(self._live())
+        return self._with_slots(self.select(self._live()))
+
+    def _with_slots(self, selection: Selection[Floats]) -> Selection[Floats]:
+        if self.kept is not None:
+            slots = self.kept.claim(len(selection.rows))
+            slots.rows[...], selection.keep_in = selection.rows[: len(slots.rows)], slots.logits
+            self.marks.put(slots.rows, KEPT)
+        return selection
 
     def sum_loss(self) -> None:
         assert self.loss is not None
@@ -93,15 +118,24 @@ class NumpyLedger(_Sections):
         if problem.options.fastemit_lambda:
             occupancy += problem.options.fastemit_lambda * self.weights[LABEL].reshape(marks.shape)
         marks[self.lattice.bad] = 0  # Scoring more would not mend a NaN.
-        marks &= UNSCORED | UNSURE
-        marks |= ~(occupancy <= threshold_of(problem)) * np.uint8(MATTERS)
+        marks &= UNSCORED | UNSURE | KEPT
+        mattering = (
+            np.uint8(MATTERS) if self.kept is None else np.where(marks & KEPT, RECALLED, MATTERS).astype(np.uint8)
+        )
+        marks |= ~(occupancy <= threshold_of(problem)) * mattering
         occupancy *= (marks & UNSCORED) != 0
         marks |= (occupancy > pick_above) * np.uint8(PICKED)
 
         unscored = self._count(UNSCORED)
         trusted = (np.abs(log_z) < LARGEST_LOSS) & (self._count(UNSURE) == 0)
         held = np.where(unscored == 0, 0, np.where(trusted, occupancy.sum(axis=1), np.inf))
-        return Counts(unscored, picked=self._count(PICKED), matters=self._count(MATTERS), unscored_occupancy=held)
+        return Counts(
+            unscored,
+            picked=self._count(PICKED),
+            matters=self._count(MATTERS),
+            recalled=self._count(RECALLED),
+            unscored_occupancy=held,
+        )
 
     def _count(self, mark: int) -> Indices:
         return np.array([np.count_nonzero(row) for row in self.marks & mark], np.intp)
@@ -109,9 +143,9 @@ class NumpyLedger(_Sections):
     def take(self, wanted: Indices) -> Selection[Floats]:
         selection = self.select(self.marks & wanted.astype(np.uint8)[:, None])
         self.marks.put(selection.rows, 0)  # No longer unscored.
-        return selection
+        return self._with_slots(selection)
 
-    def save(self, first: int) -> None:
+    def save(self, before: Needed) -> None:
         self.labels[...] = self.lattice.columns[LABEL]
 
     def occupied(self) -> tuple[Indices, Floats]:
@@ -127,12 +161,23 @@ class SavedNumpyLedger(_Sections):
     side_scales: Floats | None = None  # Its matmuls are never in a half type.
     layer_scale: Floats | None = None
 
-    def __init__(self, problem: Problem, memory: Floats, weight: Floats, upstream: Floats | None, threads: int) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        memory: Floats,
+        kept: Kept[Floats] | None,
+        weight: Floats,
+        upstream: Floats | None,
+        threads: int,
+    ) -> None:
         super().__init__(problem, memory, threads)
         self.weight = weight
         self.scales = self.factor if upstream is None else self.factor * upstream
         wanted = 1 if upstream is None else (upstream != 0).reshape(-1, 1)
-        self.mattering = self.select(self.marks & (np.uint8(MATTERS) * wanted))
+        self.mattering = [self.select(self.marks & (np.uint8(MATTERS) * wanted))]
+        if kept is not None:
+            recalled = self.select(self.marks & (np.uint8(RECALLED) * wanted))
+            self.mattering.append(dataclasses.replace(recalled, recall_from=kept))
 
     def differentiate(self, chunk: Chunk[Floats]) -> Floats:
         problem, matrix, rows = self.problem, Rows(chunk.logits), chunk.selection.rows
@@ -154,3 +199,14 @@ class SavedNumpyLedger(_Sections):
         fill_pairs(fields, weights, columns, scores, problem.graph.duration_count)
         gradient(records.chunk_gradient(problem, chunk.logits.shape), matrix, fields, self.scales, matrix, self.threads)
         return np.ones((len(rows), 1), problem.real)
+
+
+def recall(kept: Kept[Floats], rows: Indices, logits: Floats, threads: int) -> None:
+    """Copy the kept logits of these rows."""
+    order = np.argsort(kept.rows, kind="stable")  # Which is quick, since each round's rows are ascending.
+    slots = order[np.searchsorted(kept.rows, rows, sorter=order)]
+
+    def task(span: slice) -> None:
+        kept.logits.take(slots[span], axis=0, out=logits[span], mode="clip")
+
+    pool.for_each_span(len(rows), logits.shape[1], threads, task)

@@ -109,6 +109,9 @@ class GpuTensors:
     def cast(self, array: Tensor, dtype: str) -> Tensor:
         return array if array.dtype == DTYPES[dtype] else array.to(DTYPES[dtype])
 
+    def from_bytes(self, memory: Tensor, dtype: str) -> Tensor:
+        return memory.view(DTYPES[dtype])
+
     # PyTorch's own, with no Python frame round them.
     is_contiguous = staticmethod(Tensor.is_contiguous)
     contiguous = staticmethod(Tensor.contiguous)

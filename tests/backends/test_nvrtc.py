@@ -72,12 +72,20 @@ VARIANTS = {
     "split_upstream": _variants("split_upstream", ["float16"]),
     "weigh_rows": _variants("weigh_rows", ["float16"], BY_EMISSIONS[:1]),
     "list_rows": _variants("list_rows", ["float32"], BY_EMISSIONS),
+    "recall": [Variant("recall")],
     "rescore": _variants("rescore", FLOAT_SIZES, BY_EMISSIONS),
     "join": _each_activation("join"),
     "unjoin": _each_activation("unjoin"),
 }
 # The fewest 16-byte loads and stores. Up to two of score's loads fetch an utterance's lengths, not logits.
-VECTOR_ACCESSES = {"score": (3, 0), "gradient": (2, 2), "join": (2, 1), "unjoin": (4, 0), "weigh_rows": (1, 1)}
+VECTOR_ACCESSES = {
+    "score": (3, 0),
+    "gradient": (2, 2),
+    "join": (2, 1),
+    "unjoin": (4, 0),
+    "weigh_rows": (1, 1),
+    "recall": (1, 1),
+}
 PTX_TYPES = {kernels.POINTER: "u64", kernels.LONG: "u64", kernels.INT: "u32", kernels.DOUBLE: "f64"}
 
 

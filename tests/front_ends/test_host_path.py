@@ -115,7 +115,7 @@ def test_packed_rows_and_a_failed_check_do_read(driver, unreadable):
 @pytest.mark.parametrize(("picked", "chunks"), [(100_000, 1), (140_000, 2)])
 def test_a_trained_batch_of_speech_fits_one_chunk(driver, unreadable, monkeypatch, dtype, picked, chunks):
     """The benchmark's trained-like joiner scores under 100,000 cells of 30 LibriSpeech lengths."""
-    sweeps = iter([Counts(700_000, picked, 0, unscored_occupancy=1), Counts(0, 0, 0, unscored_occupancy=0)])
+    sweeps = iter([Counts(700_000, picked, 0, 0, unscored_occupancy=1), Counts(0, 0, 0, 0, unscored_occupancy=0)])
 
     def mark(ledger, weights, pick_above):
         first_tile = np.arange(30 * ledger.tiles).reshape(30, -1) == 0
@@ -152,7 +152,9 @@ def test_a_step_on_flash_rnnts_batches_allocates_no_more_than_it_does(driver, un
 
     def mark(ledger, weights, pick_above):
         rows = np.full((ledger.problem.batch, ledger.tiles), case.live_cells / batch // ledger.tiles // 4)
-        ledger.by_tile = Counts(4 * rows, rows, rows, unscored_occupancy=rows * (not hasattr(ledger, "by_tile")))
+        ledger.by_tile = Counts(
+            4 * rows, rows, rows, 0 * rows, unscored_occupancy=rows * (not hasattr(ledger, "by_tile"))
+        )
 
     monkeypatch.setattr(CudaLedger, "_mark", mark)
     monkeypatch.setattr(_devices.GpuTensors, "add_matmul", lambda *_: None)  # cuBLAS adds in place.
