@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple, TypeVar
 Array = TypeVar("Array")
 
 HASH_START = 0x9E3779B9
+ROW_MULTIPLE = 64  # Matmuls work in tiles, so all but the last of some large chunks have a multiple of this many rows.
 
 # The most that rounding to a type changes a number, relative to its size.
 ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-24, "float64": 2.0**-53}

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from typing import Generic
 
 from cupy_rnnt._core.interfaces import Array, Backend, Chunk, Lattice, Selection
-from cupy_rnnt._core.joiner import Joiner
+from cupy_rnnt._core.joiner import ROW_MULTIPLE, Joiner
 from cupy_rnnt._core.kept import NUMBER_BYTES, Kept
 from cupy_rnnt._core.options import changed
 from cupy_rnnt._core.problem import Problem
-from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div
+from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div, round_up
 from cupy_rnnt._losses.operation import Buffers
 
 MODEL = ("encoder_out", "predictor_out", "weight", "bias")
@@ -67,7 +67,8 @@ class JointModel(Generic[Array, Lattice]):
         (classes, size), entry = self.layer.weight.shape, FLOAT_SIZES[self.problem.dtype]
         budget = self.problem.options.chunk_bytes or self.backend.chunk_bytes // (2 if entry == 2 else 1)
         most = min(max(budget // ((classes + size) * entry), 1), _MOST_ROWS)
-        return ceil_div(count, ceil_div(count, most))
+        multiple = ROW_MULTIPLE if count > most >= 2 * ROW_MULTIPLE else 1
+        return round_up(ceil_div(count, ceil_div(count, most - most % multiple)), multiple)
 
     def chunks(self, selection: Selection[Array]) -> Iterator[Chunk[Array]]:
         """Give the hidden layer and the logits of these rows. Every chunk reuses two buffers, but for kept logits."""

@@ -18,7 +18,7 @@ from cupy_rnnt._cuda.backend import CudaBackend
 from cupy_rnnt._cuda.driver import driver_for
 from cupy_rnnt._numpy.backend import NumpyBackend
 from cupy_rnnt._numpy.device import NumpyDevice
-from cupy_rnnt.torch import _private
+from cupy_rnnt.torch import _onednn, _private
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -73,10 +73,15 @@ class HostTensors(NumpyDevice):
 
     # PyTorch's own BLAS, whose threads would otherwise spin beside those of NumPy's.
     def matmul(self, left: HostArray, right: HostArray, out: HostArray, bias: HostArray | None = None) -> None:
-        _matmul(as_tensor(left), as_tensor(right), as_tensor(out), None if bias is None else as_tensor(bias))
+        cells, layer, result = map(as_tensor, (left, right, out))
+        addend = None if bias is None else as_tensor(bias)
+        done = _onednn.matmul(cells, layer, result, addend)
+        _matmul(cells[done:], layer, result[done:], addend)
 
     def add_matmul(self, left: HostArray, right: HostArray, total: HostArray) -> None:
-        as_tensor(total).addmm_(as_tensor(left), as_tensor(right))
+        done = _onednn.add_matmul(as_tensor(left), as_tensor(right), as_tensor(total))
+        if done < len(right):
+            as_tensor(total).addmm_(as_tensor(left[:, done:]), as_tensor(right[done:]))
 
     def batched_matmul(self, left: HostArray, right: HostArray) -> HostArray:
         return torch.bmm(as_tensor(left), as_tensor(right)).numpy()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+onednn_linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)  # What Inductor calls for a linear layer.
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # As Inductor gets it, in a tenth of the time.
 _transforms_active = getattr(torch._C, "_are_functorch_transforms_active", None)
 _mode_count = getattr(torch._C, "_len_torch_dispatch_stack", None)
