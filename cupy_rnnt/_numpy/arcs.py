@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cupy_rnnt._core.graph import GAP, Arc, skewed
-from cupy_rnnt._numpy import ctc, pool
+from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats
 
@@ -29,7 +29,7 @@ class Trellis:
     def __init__(self, lattice: Lattice, group: slice, threads: int) -> None:
         self.graph = graph = lattice.problem.graph
         self.group, self.batch = group, group.stop - group.start
-        self.frame_counts, self.ends = lattice.frame_counts[group], (1 + graph.ctc) * lattice.label_counts[group]
+        self.frame_counts, self.ends = lattice.frame_counts[group], lattice.label_counts[group]
         self.max_frames, self.width = int(self.frame_counts.max()), int(self.ends.max()) + 1
         self.layout = skewed(graph, self.max_frames, self.width, self.batch)
         self.size: int = self.batch * self.layout.positions
@@ -41,8 +41,6 @@ class Trellis:
             for arc, table in zip(arcs, tables, strict=True)
         ]
         fill = functools.partial(self._fill, lattice)
-        if graph.ctc:
-            fill = functools.partial(self._gather, ctc.FrameScores(lattice, group, self.max_frames, self.width))
         pool.for_each(self.arcs, threads if tables.size > 4 * pool.BLOCK_ELEMENTS else 1, fill)
 
     def hop(self, arc: Arc) -> tuple[int, int]:
@@ -77,7 +75,3 @@ class Trellis:
             # Nothing leaves frame T, so only the entry to the end node needs closing.
             b = np.flatnonzero((self.frame_counts >= arc.dt) & (self.ends >= arc.du))
             scores[b, self.frame_counts[b] - arc.dt, self.ends[b] - arc.du] = -np.inf
-
-    def _gather(self, frames: ctc.FrameScores, scored: ScoredArc) -> None:
-        scored.levels[: self.margin] = scored.levels[-1] = -np.inf
-        frames.of_step(scored.arc.du, out=scored.levels[self.margin : -1])

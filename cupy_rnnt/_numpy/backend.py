@@ -18,15 +18,15 @@ from cupy_rnnt._core.records import OCCUPANCY, SUM_SCALE, UTTERANCE, GradientPro
 from cupy_rnnt._core.specs import FLOAT_SIZES, ceil_div
 from cupy_rnnt._numpy import additive, ctc_paths, pool, records
 from cupy_rnnt._numpy import joiner as hidden_layer
-from cupy_rnnt._numpy.arcs import Trellis
 from cupy_rnnt._numpy.backtrace import backtrace
+from cupy_rnnt._numpy.ctc import CtcSums
 from cupy_rnnt._numpy.gradient import gradient
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.ledger import CHUNK_BYTES, NumpyLedger, SavedNumpyLedger, recall
 from cupy_rnnt._numpy.rough import rough_frames
 from cupy_rnnt._numpy.rows import Floats, Rows
 from cupy_rnnt._numpy.score import score
-from cupy_rnnt._numpy.sweep import sweep
+from cupy_rnnt._numpy.sweep import ArcSums
 
 # Utterances are swept together, to share NumPy's calls, until their lattices hold this many nodes.
 _GROUP_NODES = 1 << 20
@@ -58,8 +58,9 @@ class NumpyBackend:
             per_cell += 0 if problem.options.from_log_probs else 2 * real  # The norms.
             per_cell += real * record_size(problem) if problem.packed or problem.banded else 0  # Written by cell first.
         layout = skewed(graph, problem.max_frames, problem.width)
-        tables = len(graph.arcs) + 1 + with_weights
-        return limits.cells(problem) * per_cell + 8 * tables * layout.levels * layout.positions
+        # CTC has its scores, and two tables for each direction, over half of its nodes.
+        node_bytes = 4 * (3 + 2 * with_weights) if graph.ctc else 8 * (len(graph.arcs) + 1 + with_weights)
+        return limits.cells(problem) * per_cell + node_bytes * layout.levels * layout.positions
 
     def check_size(self, problem: Problem, needed: Callable[[Problem], int], read: Read) -> None:
         """The host hands out pages that it may not have, so it is asked first."""
@@ -131,18 +132,19 @@ class NumpyBackend:
         parts: int,
     ) -> Floats:
         """Return a group's log Z, and hand the weights of its emissions to ``use``, a block at a time."""
-        trellis = Trellis(lattice, group, self.threads)
-        paths = sweep(trellis, None if best else lattice.real, with_beta=use is not None)
-        if best:
-            lattice.keep_alpha(group, paths[0])
-        log_z = trellis.at_end(paths[0])
+        sums = (
+            CtcSums(lattice, group, with_beta=use is not None)
+            if lattice.problem.graph.ctc
+            else ArcSums(lattice, group, use is not None, best, self.threads)
+        )
+        log_z = sums.log_z()
         log_z[log_z.astype(lattice.real) == -np.inf] = -np.inf  # A loss that overflows its type counts as infinite.
         if use is not None:
 
             def task(block: records.Block) -> None:
-                use(block.within(group), records.emission_weights(trellis, paths, log_z, block, lattice.real))
+                use(block.within(group), sums.emission_weights(log_z, block.utterances, block.frames))
 
-            pool.for_each(records.blocks_of(trellis, parts), self.threads, task)
+            pool.for_each(records.blocks_of(*sums.shape, parts), self.threads, task)
         return log_z
 
     def best_paths(self, lattice: Lattice, results: Mapping[str, Floats], is_swept: bool) -> None:

@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 from cupy_rnnt._core.paths import stretch_of, tie_tolerance
 from cupy_rnnt._core.problem import Problem
 from cupy_rnnt._core.specs import ceil_div
-from cupy_rnnt._numpy import ctc, pool
+from cupy_rnnt._numpy import pool
 from cupy_rnnt._numpy.backtrace import start_results
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Indices, Rows
@@ -205,7 +205,7 @@ class _Walker:
     def __init__(self, chain: _Chain) -> None:
         self.chain, problem = chain, chain.log_probs.lattice.problem
         self.tolerance, self.steps = tie_tolerance(problem.real), [arc.du for arc in problem.graph.arcs]
-        self.emissions = np.stack([ctc.emissions(chain.emitted, step) for step in self.steps], axis=1)
+        self.emissions = np.stack([_emissions(chain.emitted, step) for step in self.steps], axis=1)
 
     def walk(self, b: int, scores: _Scores, alpha: Floats, window: slice, path: Indices) -> None:
         """Fill utterance b's nodes in a stretch, from the last. Take the first arc that ties for the best."""
@@ -242,7 +242,7 @@ def _write_runs(log_probs: _LogProbs, found: Indices, nodes: Indices, results: M
     lattice = log_probs.lattice
     row, t = np.nonzero(np.arange(nodes.shape[1] - 1) < lattice.frame_counts[found, None])
     b, source, step = found[row], nodes[row, t], nodes[row, t + 1] - nodes[row, t]
-    emitted = np.stack([ctc.emissions(lattice.columns[..., 0], arc.du) for arc in lattice.arcs])[step, b, source]
+    emitted = np.stack([_emissions(lattice.columns[..., 0], arc.du) for arc in lattice.arcs])[step, b, source]
     b, t, u = (index[emitted > 0] for index in (b, t, emitted - 1))
     if not len(u):
         return
@@ -250,3 +250,18 @@ def _write_runs(log_probs: _LogProbs, found: Indices, nodes: Indices, results: M
     label, lengths = (b[starts], u[starts]), np.diff(starts, append=len(u))
     results["frames"][label], results["durations"][label] = t[starts], lengths
     results["label_scores"][label] = np.add.reduceat(log_probs.at(b, t, lattice.columns[u + 1, b, 0]), starts) / lengths
+
+
+def _emissions(columns: Indices, step: int) -> Indices:
+    """Return [B, 2U + 1]: which of the emissions [U + 1, B] a step from each node scores, or -1. See graph.py."""
+    count, batch = columns.shape
+    emitted = np.tile(np.arange(2 * count - 1) // 2 + 1, (batch, 1))
+    b, u = np.nonzero((columns[1:-1] == columns[2:]).T)  # The labels that the next one repeats.
+    emitted[:, -1] = -1
+    if step == 0:
+        emitted[:, 0::2] = 0
+    elif step == 1:
+        emitted[b, 2 * u + 1] = 0
+    else:
+        emitted[:, 1::2] = emitted[b, 2 * u] = -1
+    return emitted

@@ -1,4 +1,4 @@
-"""Stage 2's result: arc posteriors, summed back onto the emissions and written as records."""
+"""Stage 2's result: the emissions' weights, written as records."""
 
 from __future__ import annotations
 
@@ -9,54 +9,26 @@ import numpy as np
 from cupy_rnnt._core.graph import BLANK, LABEL
 from cupy_rnnt._core.records import INVERSE_SUM, OCCUPANCY, PAIRS, PEAK, UTTERANCE
 from cupy_rnnt._numpy import ctc, pool
-from cupy_rnnt._numpy.arcs import Trellis
 from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats, Indices
 
 
 class Block(NamedTuple):
-    """As an index: some cells of a trellis or of a lattice."""
+    """As an index: some cells of a group or of its lattice."""
 
     utterances: slice
     frames: slice
     positions: slice
 
     def within(self, group: slice) -> Block:
-        """From a trellis to its lattice."""
+        """From a group to its lattice."""
         return self._replace(utterances=slice(group.start + self.utterances.start, group.start + self.utterances.stop))
 
 
-def blocks_of(trellis: Trellis, parts: int) -> list[Block]:
+def blocks_of(batch: int, frames: int, width: int, parts: int) -> list[Block]:
     """A cache's worth each, over ``parts``."""
-    frames, width = trellis.max_frames, trellis.width
-    utterances = pool.blocks(trellis.batch, parts * frames * width)
+    utterances = pool.blocks(batch, parts * frames * width)
     return [Block(b, t, slice(0, width)) for b in utterances for t in pool.blocks(frames, parts * width)]
-
-
-def emission_weights(
-    trellis: Trellis, paths: list[Floats], log_z: Floats, block: Block, real: np.dtype[np.generic]
-) -> Floats:
-    """Return [emissions, b, t, W]: the probability that a path uses each emission; all 0 with no path."""
-    (alpha, beta), (b, t, _) = paths, block
-    before = np.subtract(alpha[block], np.where(log_z[b] > -np.inf, log_z[b], np.inf)[:, None, None], order="C")
-    after = np.ascontiguousarray(beta[b, t.start : t.stop + trellis.graph.reach])
-    weights = np.zeros((trellis.graph.emissions, *before.shape), real)
-    least = -86.0 if real == np.float32 else -707.0
-    floor = np.exp(np.full(1, least, real))
-    for arc, _, scores in trellis.arcs:
-        if not arc.terms:
-            continue
-        landing = after[:, arc.dt : arc.dt + before.shape[1], arc.du :]
-        _, frames, width = landing.shape
-        through = np.add(before[:, :frames, :width], scores[b, t][:, :frames, :width], order="C")
-        through += landing
-        posterior = through.astype(real, copy=False)
-        # Rounding in a huge loss must not become a huge gradient, and exp is twice as slow where it underflows.
-        np.exp(posterior.clip(least, 0, out=posterior), out=posterior)
-        posterior -= floor  # So that a forbidden arc gets exactly 0.
-        for index, ahead in arc.terms:
-            weights[index, :, :frames, ahead : ahead + width] += posterior
-    return weights
 
 
 def write(lattice: Lattice, block: Block, weights: Floats, records: Floats) -> None:
@@ -67,7 +39,7 @@ def write(lattice: Lattice, block: Block, weights: Floats, records: Floats) -> N
         fields[PEAK], fields[INVERSE_SUM] = lattice.norms[0][block], lattice.norms[1][block]
     columns = lattice.columns[:, block.utterances, None, block.positions]
     if lattice.problem.graph.ctc:
-        weights, columns = ctc.by_class(weights, columns[: weights.shape[3] // 2 + 1, :, 0, 0])
+        columns = ctc.by_class(weights, columns[: len(weights), :, 0, 0])
         fields[PAIRS + 2 * len(columns) :: 2] = -1
     elif lattice.problem.options.fastemit_lambda:
         weights[LABEL] *= 1 + lattice.problem.options.fastemit_lambda

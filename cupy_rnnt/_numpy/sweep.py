@@ -1,4 +1,4 @@
-"""Stage 2: the recursion over a table of arcs, for sums and for best paths alike."""
+"""Stage 2: a transducer's recursion over its table of arcs, for sums and for best paths alike."""
 
 from __future__ import annotations
 
@@ -8,18 +8,52 @@ import numpy as np
 
 from cupy_rnnt._numpy import running_sum
 from cupy_rnnt._numpy.arcs import Trellis
+from cupy_rnnt._numpy.lattice import Lattice
 from cupy_rnnt._numpy.rows import Floats
 
 # Below this many nodes per level, the number of NumPy calls costs more than the arithmetic in them.
-_NARROW_LEVEL = 512
+NARROW_LEVEL = 512
 
 Combine = Callable[[Floats], object]
+
+
+class ArcSums:
+    """The sums over the paths of a group of utterances, or with ``best`` their maxima, which the lattice keeps."""
+
+    def __init__(self, lattice: Lattice, group: slice, with_beta: bool, best: bool, threads: int) -> None:
+        trellis = Trellis(lattice, group, threads)
+        self.trellis, self.real = trellis, lattice.real
+        self.shape = trellis.batch, trellis.max_frames, trellis.width
+        self.paths = sweep(trellis, None if best else lattice.real, with_beta)
+        if best:
+            lattice.keep_alpha(group, self.paths[0])
+
+    def log_z(self) -> Floats:
+        return self.trellis.at_end(self.paths[0])
+
+    def emission_weights(self, log_z: Floats, b: slice, t: slice) -> Floats:
+        """Return [emissions, b, t, W]: the probability that a path uses each emission; all 0 with no path."""
+        (alpha, beta), graph = self.paths, self.trellis.graph
+        before = np.subtract(alpha[b, t], np.where(log_z[b] > -np.inf, log_z[b], np.inf)[:, None, None], order="C")
+        after = np.ascontiguousarray(beta[b, t.start : t.stop + graph.reach])
+        weights = np.zeros((graph.emissions, *before.shape), self.real)
+        for arc, _, scores in self.trellis.arcs:
+            if not arc.terms:
+                continue
+            landing = after[:, arc.dt : arc.dt + before.shape[1], arc.du :]
+            _, frames, width = landing.shape
+            through = np.add(before[:, :frames, :width], scores[b, t][:, :frames, :width], order="C")
+            through += landing
+            posterior = probabilities(through, self.real)
+            for index, ahead in arc.terms:
+                weights[index, :, :frames, ahead : ahead + width] += posterior
+        return weights
 
 
 def sweep(trellis: Trellis, real: np.dtype[np.generic] | None, with_beta: bool) -> list[Floats]:
     """Return alpha and, if asked, beta, each [B, T + 1, W]. Paths are summed, or maximised if ``real`` is None."""
     # The choice ignores whether beta is wanted, so that the loss has the same bits either way.
-    narrow = 2 * trellis.size < _NARROW_LEVEL
+    narrow = 2 * trellis.size < NARROW_LEVEL
     climb = running_sum.climb_of(trellis) if narrow and real == np.float32 else None
     if climb is not None:
         return running_sum.sweep(trellis, climb, 1 + with_beta)
@@ -52,7 +86,7 @@ def _by_level(trellis: Trellis, real: np.dtype[np.generic] | None, directions: i
             sums.append((shifted(table, ahead, size + across), scored.levels[margin:][::-1], term[size:]))
         table[:, :across] = -np.inf  # Beta's slice strays into the next row, perhaps before that is written.
 
-    add, combine, origins = np.add, _combiner(terms, real, narrow), _origins(trellis, directions)
+    add, combine, origins = np.add, combiner(terms, real, narrow), _origins(trellis, directions)
     for step, out in enumerate(table[margin:-1]):
         for values, score, term in sums:
             add(values[step], score[step], term)
@@ -78,7 +112,7 @@ def _origins(trellis: Trellis, directions: int) -> dict[int, list[int]]:
     return origins
 
 
-def _combiner(terms: Floats, real: np.dtype[np.generic] | None, narrow: bool) -> Combine:
+def combiner(terms: Floats, real: np.dtype[np.generic] | None, narrow: bool) -> Combine:
     """Return a function that writes the log-sum, or the maximum, of the rows of ``terms``."""
     first, second, *others = terms
     if real is None:
@@ -113,3 +147,13 @@ def _combiner(terms: Floats, real: np.dtype[np.generic] | None, narrow: bool) ->
         np.add(top, free, out)
 
     return combine
+
+
+def probabilities(logs: Floats, real: np.dtype[np.generic]) -> Floats:
+    """The exponentials of posteriors' logs, which it may overwrite."""
+    least = -86.0 if real == np.float32 else -707.0
+    posterior = logs.astype(real, copy=False)
+    # Rounding in a huge loss must not become a huge gradient, and exp is twice as slow where it underflows.
+    np.exp(posterior.clip(least, 0, out=posterior), out=posterior)
+    posterior -= np.exp(np.full(1, least, real))  # So that what is forbidden gets exactly 0.
+    return posterior

@@ -76,9 +76,9 @@ def test_any_set_of_durations(kind, seed):
     [
         pytest.param([(pool, "BLOCK_ELEMENTS", 1)], id="one row per block"),
         pytest.param([(pool, "BLOCK_ELEMENTS", 20), (pool, "_MOST_INDICES", 14)], id="short spans"),
-        pytest.param([(sweep, "_NARROW_LEVEL", 0)], id="wide levels"),
+        pytest.param([(sweep, "NARROW_LEVEL", 0)], id="wide levels"),
         pytest.param([(numpy_backend, "_GROUP_NODES", 1)], id="one utterance per group"),
-        pytest.param([(numpy_backend, "_GROUP_NODES", 50), (sweep, "_NARROW_LEVEL", 0)], id="small wide groups"),
+        pytest.param([(numpy_backend, "_GROUP_NODES", 50), (sweep, "NARROW_LEVEL", 0)], id="small wide groups"),
     ],
 )
 @every_topology
@@ -108,7 +108,7 @@ def test_a_row_as_long_as_a_block(extra):
 @pytest.mark.parametrize("extra", [-1, 0, 1])
 @pytest.mark.parametrize("name", ["regular", "modified", "constrained"])
 def test_levels_around_the_narrow_limit(name, extra):
-    size = sweep._NARROW_LEVEL // 4 + extra  # Two directions, of two nodes per utterance.
+    size = sweep.NARROW_LEVEL // 4 + extra  # Two directions, of two nodes per utterance.
     assert_enumerated(NUMPY, random_batch([3] * size, [1] * size, 4), blank=0, topology=name)
 
 
@@ -134,7 +134,7 @@ def test_rows_on_both_sides_of_the_safe_range_in_one_block(dtype):
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("limit", [0, 10**9], ids=["wide", "narrow"])
 def test_nan_stays_in_its_lane_of_the_sweep(limit, poison, monkeypatch):
-    monkeypatch.setattr(sweep, "_NARROW_LEVEL", limit)
+    monkeypatch.setattr(sweep, "NARROW_LEVEL", limit)
     batch = random_batch([4] * 3, [3] * 3, 5)
     expected = by_enumeration(*batch, blank=0)
     batch.logits[1] = poison
