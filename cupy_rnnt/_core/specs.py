@@ -31,8 +31,11 @@ def sum_type(*dtypes: str) -> str:
 
 
 def least(first: int, second: int) -> int:
-    """``min``, for sizes that may be symbolic."""
-    return (first + second - abs(first - second)) // 2
+    """``min``, for sizes that may be PyTorch's symbolic ones."""
+    for size, other in ((first, second), (second, first)):
+        if hasattr(size, "__sym_min__"):
+            return size.__sym_min__(other)  # type: ignore[no-any-return]
+    return min(first, second)
 
 
 def ceil_div(size: int, step: int) -> int:

@@ -81,6 +81,9 @@ class CupyDevice:
     def from_bytes(self, memory: CupyArray, dtype: str) -> CupyArray:
         return memory.view(halves.dtype_of(dtype))
 
+    def set_to_minus_one(self, integers: CupyArray) -> None:
+        integers.data.memset_async(0xFF, integers.nbytes)
+
     def is_contiguous(self, array: CupyArray) -> bool:
         return bool(array.flags.c_contiguous)
 

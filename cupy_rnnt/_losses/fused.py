@@ -124,7 +124,7 @@ def _loss(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[A
     memory = buffers.results["ledger"] if save else backend.allocate((sections_of(problem).size,), "uint8")
     (memory, kept), needed = _split_saved(model, memory), _needed(problem, buffers.on_host["row_counts"])
     if kept is not None:
-        kept.rows[...] = -1
+        backend.device.set_to_minus_one(kept.rows)
     for group, ledger in backend.ledgers(model.problem, memory, kept, buffers.inputs, buffers.results["loss"]):
         if save or screening.suits_loss(problem):
             counts = _weigh(model.of(group), ledger, screening.LOSS_TOLERANCE)

@@ -32,6 +32,9 @@ class NumpyDevice:
     def from_bytes(self, memory: HostArray, dtype: str) -> HostArray:
         return memory.view(halves.dtype_of(dtype))
 
+    def set_to_minus_one(self, integers: HostArray) -> None:
+        integers.fill(-1)
+
     def is_contiguous(self, array: HostArray) -> bool:
         return array.flags.c_contiguous and array.flags.aligned
 

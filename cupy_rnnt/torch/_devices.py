@@ -117,6 +117,9 @@ class GpuTensors:
     def from_bytes(self, memory: Tensor, dtype: str) -> Tensor:
         return memory.view(DTYPES[dtype])
 
+    def set_to_minus_one(self, integers: Tensor) -> None:
+        integers.fill_(-1)
+
     # PyTorch's own, with no Python frame round them.
     is_contiguous = staticmethod(Tensor.is_contiguous)
     contiguous = staticmethod(Tensor.contiguous)
