@@ -6,12 +6,13 @@ python examples/distil.py runs/teacher --data free-spoken-digit-dataset
 
 from __future__ import annotations
 
-import sys
+import argparse
 from pathlib import Path
 
 import torch
 from objectives import Joiner, distillation_loss
-from speech_data import MELS, DataError, load
+from run_folder import run_in_folder
+from speech_data import MELS, load
 from speech_model import BLANK, Batch, Transducer
 from torch import Tensor, nn
 from train_speech import choose_device, common_options, load_model, parse, report, train
@@ -37,12 +38,15 @@ class Distillation(nn.Module):
         return own + self.weight * distillation_loss(self.loss, student, teacher, *transcripts)
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = common_options(__doc__, output="runs/student")
     parser.add_argument("teacher", type=Path, help="the --output of train_speech.py, on the same data")
     parser.add_argument("--width", type=int, default=32, help="the student's; default: %(default)s")
     parser.add_argument("--weight", type=float, default=1.0, help="of the divergence; default: %(default)s")
-    args = parse(parser)
+    return parse(parser)
+
+
+def main(args: argparse.Namespace) -> None:
     corpus, device = load(args.data), choose_device()
     teacher = load_model(args.teacher, corpus)
 
@@ -53,7 +57,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except DataError as error:
-        sys.exit(f"error: {error}")
+    run_in_folder(main, parse_arguments())

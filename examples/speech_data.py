@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import json
 import math
 import random
@@ -10,6 +11,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,10 +36,20 @@ class Utterance(NamedTuple):
     text: str
 
 
-class Corpus(NamedTuple):
+@dataclass(frozen=True)
+class Corpus:
     draw: Callable[[random.Random], Utterance]  # Returns one random training utterance.
     held_out: list[Utterance]
-    alphabet: list[str]  # Class 0 is the blank.
+    training_texts: list[str]
+
+    @property
+    def held_out_texts(self) -> list[str]:
+        return [utterance.text for utterance in self.held_out]
+
+    @functools.cached_property
+    def alphabet(self) -> list[str]:
+        """The characters of all the text. Class 0 is the blank."""
+        return ["<blank>", *sorted({" "}.union(*self.training_texts, *self.held_out_texts))]
 
 
 class Segment(NamedTuple):
@@ -130,17 +142,26 @@ def read_manifest(path: Path) -> list[Segment]:
     return segments
 
 
-def manifest(path: Path) -> Corpus:
-    """A manifest's utterances, in lower case. Every tenth is held out, up to 500."""
-    segments = [segment._replace(text=segment.text.lower()) for segment in read_manifest(path)]
-    if len(segments) < 2:
-        raise DataError(f"{path} needs at least 2 utterances, one of them to hold out; it has {len(segments)}.")
-    held_out = range(0, len(segments), 10)[:500]
-    train = [segment for index, segment in enumerate(segments) if index not in held_out]
+def manifest(path: Path, held_out_path: Path | None = None, keep_case: bool = False) -> Corpus:
+    """A manifest's utterances. Without a second manifest to hold out, every tenth is held out, up to 500."""
+
+    def read(path: Path, fewest: int) -> list[Segment]:
+        segments = read_manifest(path)
+        if len(segments) < fewest:
+            raise DataError(f"{path} needs at least {fewest} utterances; it has {len(segments)}.")
+        return segments if keep_case else [segment._replace(text=segment.text.lower()) for segment in segments]
+
+    if held_out_path:
+        train, held_out = read(path, 1), read(held_out_path, 1)
+    else:
+        segments = read(path, 2)
+        chosen = range(0, len(segments), 10)[:500]
+        train = [segment for index, segment in enumerate(segments) if index not in chosen]
+        held_out = [segments[index] for index in chosen]
     return Corpus(
-        lambda rng: rng.choice(train).read(),
-        [segments[index].read() for index in held_out],
-        _alphabet([segment.text for segment in segments]),
+        draw=lambda rng: rng.choice(train).read(),
+        held_out=[segment.read() for segment in held_out],
+        training_texts=[segment.text for segment in train],
     )
 
 
@@ -201,14 +222,10 @@ def _strings(train: list[list[Utterance]], test: list[list[Utterance]], stretch:
     rng = random.Random(0)
     shuffled = [rng.sample(words, len(words)) for words in test]
     held_out = [_join(words[start : start + 5], rng) for words in shuffled for start in range(0, len(words), 5)]
-    return Corpus(draw, held_out, _alphabet([word.text for words in train + test for word in words]))
+    return Corpus(draw, held_out, [word.text for words in train for word in words])
 
 
 def _join(words: Sequence[Utterance], rng: random.Random) -> Utterance:
     rate = words[0].rate
     parts = [np.pad(word.samples, (0, rng.randrange(rate // 10))) for word in words]
     return Utterance(np.concatenate(parts), rate, " ".join(word.text for word in words))
-
-
-def _alphabet(texts: Sequence[str]) -> list[str]:
-    return ["<blank>", *sorted({" "}.union(*texts))]

@@ -6,12 +6,13 @@ python examples/train_on_word_errors.py runs/speech --data free-spoken-digit-dat
 
 from __future__ import annotations
 
-import sys
+import argparse
 from pathlib import Path
 
 import torch
 from objectives import Hypotheses, Joiner, expected_errors, hypothesis_losses
-from speech_data import DataError, load
+from run_folder import run_in_folder
+from speech_data import load
 from speech_model import BLANK, Batch, Transducer
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -64,11 +65,14 @@ class Rescorer(nn.Module):
         return found[int(losses.argmin())]
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = common_options(__doc__, output="runs/word_errors", steps=100, batch_size=8, learning_rate=3e-4)
     parser.add_argument("model", type=Path, help="the --output of train_speech.py or distil.py, on the same data")
     parser.add_argument("--draws", type=int, default=3, help="random hypotheses an utterance; default: %(default)s")
-    args = parse(parser)
+    return parse(parser)
+
+
+def main(args: argparse.Namespace) -> None:
     corpus, device = load(args.data), choose_device()
     model = load_model(args.model, corpus)
     rescorer = Rescorer(model, corpus.alphabet, args.draws).to(device)
@@ -82,7 +86,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except DataError as error:
-        sys.exit(f"error: {error}")
+    run_in_folder(main, parse_arguments())

@@ -13,7 +13,6 @@ import argparse
 import math
 import os
 import random
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ from pickle import UnpicklingError
 import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
+from run_folder import add_output_options, run_in_folder
 from speech_data import MELS, Corpus, DataError, load, log_mel, masked, write_transcripts
 from speech_model import BLANK, Batch, Transducer
 from torch import Tensor, nn
@@ -156,7 +156,7 @@ def common_options(
     add("--batch-size", type=int, default=batch_size, help="utterances per step and process; default: %(default)s")
     add("--learning-rate", type=float, default=learning_rate, help="default: %(default)s")
     add("--seed", type=int, default=0, help="default: %(default)s")
-    add("--output", type=Path, default=Path(output), help="default: %(default)s")
+    add_output_options(parser, output)
     return parser
 
 
@@ -167,10 +167,6 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     for name, least in {"steps": 1, "batch_size": 1, "learning_rate": 0, "width": 2, "weight": 0, "draws": 1}.items():
         if not least <= getattr(args, name, least) < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be a number of at least {least}; got {getattr(args, name)}")
-    try:
-        args.output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(f"cannot make the folder {args.output}: {error.strerror}")
     return args
 
 
@@ -182,7 +178,7 @@ def choose_device() -> torch.device:
     return device
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = common_options(__doc__, output="runs/speech")
     add = parser.add_argument
     add("--topology", choices=TOPOLOGIES, default="regular", help="default: %(default)s")
@@ -191,6 +187,10 @@ def main() -> None:
     args = parse(parser)
     if args.loss == "torchaudio" and args.topology != "regular":
         parser.error("torchaudio's loss has only the regular topology")
+    return args
+
+
+def main(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     corpus, device = load(args.data), choose_device()
     if dist.is_torchelastic_launched():
@@ -211,7 +211,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except DataError as error:
-        sys.exit(f"error: {error}")
+    run_in_folder(main, parse_arguments())

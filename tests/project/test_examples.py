@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import ml_dtypes
 import numpy as np
 import pytest
@@ -161,6 +162,22 @@ def test_recogniser_follows_torchaudios_losses(run):
     for loss in ("fused", "torchaudio"):
         run("train_speech.py", "--loss", loss, "--steps", 50, "--batch-size", 2, "--seed", 3, "--output", loss)
     np.testing.assert_allclose(np.loadtxt("fused/losses.txt"), np.loadtxt("torchaudio/losses.txt"), rtol=0.01)
+
+
+@pytest.mark.parametrize("command", [["train_speech.py"], ["distil.py", "old"], ["train_on_word_errors.py", "old"]])
+def test_a_model_is_replaced_only_when_asked(run, command):
+    write_audio("a.wav")
+    Path("m.jsonl").write_text(f"{entry()}\n{entry()}")
+    short = "--data", "m.jsonl", "--steps", 1, "--batch-size", 1, "--output", "old"
+    run("train_speech.py", *short, "--width", 4)
+    before = {path: path.read_bytes() for path in Path("old").iterdir()}
+    with pytest.raises(SystemExit, match=r"model\.pt already exists.*--overwrite"):
+        run(*command, *short, "--data", "absent.jsonl")  # It stops before it reads anything.
+    with filelock.FileLock("old/.lock"), pytest.raises(SystemExit, match="another run is writing to old"):
+        run(*command, *short, "--overwrite")
+    assert before == {path: path.read_bytes() for path in Path("old").iterdir()}
+    run(*command, *short, "--overwrite")
+    assert Path("old/model.pt").read_bytes() != before[Path("old/model.pt")]
 
 
 def error_rates(output):

@@ -59,6 +59,29 @@ def test_it_learns_as_the_unfused_model_does(example, folder, tmp_path, capsys, 
     assert tuned.joint.head.lora_B["default"].weight.any()
 
 
+@pytest.mark.parametrize("recipe", [[], ["--freeze-encoder"]])
+def test_silence_and_a_clip_of_a_few_samples_train(example, folder, tmp_path, recipe):
+    audio = str(folder / "digits" / "1_ann_0.wav")
+    lines = [{"audio_filepath": audio, "text": text, "duration": 0.001} for text in ("", "one two", "")]
+    (tmp_path / "m.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    options = "--data", tmp_path / "m.jsonl", "--steps", 6, "--batch-size", 2, "--cache", tmp_path / "cache"
+    example(*options, *recipe, "--output", tmp_path)
+    assert np.isfinite(np.loadtxt(tmp_path / "losses.txt")).all()
+
+
+def test_a_model_is_replaced_only_when_asked(example, folder, tmp_path):
+    options = "--data", folder / "digits", "--steps", 1, "--output", tmp_path / "run"
+    example(*options)
+    before = {path: path.read_bytes() for path in tmp_path.glob("run/**/*.*")}
+    with pytest.raises(SystemExit, match=r"model already exists.*--overwrite"):
+        example(*options, "--model", "absent")  # It stops before it loads anything.
+    assert before == {path: path.read_bytes() for path in tmp_path.glob("run/**/*.*")}
+
+    example(*options, "--overwrite", "--freeze-encoder", "--cache", tmp_path / "cache")
+    weights = tmp_path / "run" / "model" / "model.safetensors"
+    assert weights.read_bytes() != before[weights] and not (tmp_path / "run" / "adapter").exists()
+
+
 def test_mistakes_get_a_message(example, folder, tmp_path):
     with pytest.raises(SystemExit, match=r"error: cannot read .*absent\.jsonl"):
         example("--data", tmp_path / "absent.jsonl", "--output", tmp_path)
