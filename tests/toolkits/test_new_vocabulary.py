@@ -32,7 +32,8 @@ sys.modules["cupy_rnnt"] = sys.modules["peft"] = None
 import soundfile, transformers
 for folder in sys.argv[1:]:
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    model = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0]).from_pretrained(folder)
+    (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    model = getattr(transformers, name).from_pretrained(folder)
     batch = processor([soundfile.read(f"{number}.wav")[0] for number in range(3)], sampling_rate=16000)
     print(json.dumps(processor.batch_decode(model.generate(**batch).sequences, skip_special_tokens=True)))
 """
@@ -98,7 +99,7 @@ def options(corpus, kind):
 @pytest.fixture(scope="module")
 def saved(corpus):
     for name, (kind, recipe) in RECIPES.items():
-        training = "--steps", 150, "--batch-size", 4, "--learning-rate", 0.02
+        training = "--steps", 80, "--batch-size", 4, "--learning-rate", 0.02
         finetune(*options(corpus, kind), *recipe, *training, "--output", corpus / name)
     return {name: corpus / name / "model" for name in RECIPES}
 
@@ -143,7 +144,7 @@ def test_added_characters_leave_the_old_logits_as_they_were(vocabulary, kind):
         "It cost $1,250 in 1999",
         "你好\uff0c世界\uff01",  # Full-width punctuation, which NFKC would rewrite.
         "น้ำ ทำงาน",
-        "می\u200cخواهم",
+        "می\u200cروم",  # With a zero-width non-joiner.
         "क्षत्रिय ज़िंदगी",
         "안녕하세요 𠮷 👩\u200d👩\u200d👧",
         "a <unk> and <blank>, <pad> or <|pnc|>",
