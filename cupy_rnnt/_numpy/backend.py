@@ -132,7 +132,7 @@ class NumpyBackend:
         parts: int,
     ) -> Floats:
         """Return a group's log Z, and hand the weights of its emissions to ``use``, a block at a time."""
-        sums = (
+        sums: CtcSums | ArcSums = (
             CtcSums(lattice, group, with_beta=use is not None)
             if lattice.problem.graph.ctc
             else ArcSums(lattice, group, use is not None, best, self.threads)
@@ -144,7 +144,7 @@ class NumpyBackend:
             def task(block: records.Block) -> None:
                 use(block.within(group), sums.emission_weights(log_z, block.utterances, block.frames))
 
-            pool.for_each(records.blocks_of(*sums.shape, parts), self.threads, task)
+            pool.for_each(records.blocks_of(sums.shape, parts), self.threads, task)
         return log_z
 
     def best_paths(self, lattice: Lattice, results: Mapping[str, Floats], is_swept: bool) -> None:

@@ -46,7 +46,8 @@ class CtcSums:
         self._sweep()
 
     def log_z(self) -> Floats:
-        return self.done[self.frame_counts, _ALPHA, np.arange(len(self.frame_counts)), self.label_counts]
+        at_end: Floats = self.done[self.frame_counts, _ALPHA, np.arange(len(self.frame_counts)), self.label_counts]
+        return at_end
 
     def _sweep(self) -> None:
         """A step's places lie end to end, alpha's and then beta's, so that it costs few calls."""

@@ -25,8 +25,9 @@ class Block(NamedTuple):
         return self._replace(utterances=slice(group.start + self.utterances.start, group.start + self.utterances.stop))
 
 
-def blocks_of(batch: int, frames: int, width: int, parts: int) -> list[Block]:
+def blocks_of(shape: tuple[int, int, int], parts: int) -> list[Block]:
     """A cache's worth each, over ``parts``."""
+    batch, frames, width = shape
     utterances = pool.blocks(batch, parts * frames * width)
     return [Block(b, t, slice(0, width)) for b in utterances for t in pool.blocks(frames, parts * width)]
 
