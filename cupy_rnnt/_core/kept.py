@@ -14,7 +14,7 @@ from cupy_rnnt._core.specs import FLOAT_SIZES, least, round_up
 
 Array = TypeVar("Array", bound=Any)
 
-BUDGET = 128 << 20  # In bytes. A smaller chunk_bytes of the caller's takes its place.
+BUDGET = 112 << 20  # In bytes. A smaller chunk_bytes of the caller's takes its place.
 ONE_ROW_IN = 8  # The screen scores fewer of a trained model's rows than this.
 # With fewer classes than either of these allows, the matmul that is saved is too small a part of the step.
 FEWEST_CLASSES, FEWEST_CLASSES_PER_UNIT = 1024, 2

@@ -66,7 +66,8 @@ class JointModel(Generic[Array, Lattice]):
         """The rows in each chunk of a selection. The chunks are about equal, so that none is tiny."""
         (classes, size), entry = self.layer.weight.shape, FLOAT_SIZES[self.problem.dtype]
         budget = self.problem.options.chunk_bytes or self.backend.chunk_bytes // (2 if entry == 2 else 1)
-        most = min(max(budget // ((classes + size) * entry), 1), _MOST_ROWS)
+        hidden_layers = 2 if self.backend.reads_hidden else 1  # The second is for backward's gradient.
+        most = min(max(budget // ((classes + hidden_layers * size) * entry), 1), _MOST_ROWS)
         multiple = ROW_MULTIPLE if count > most >= 2 * ROW_MULTIPLE else 1
         return round_up(ceil_div(count, ceil_div(count, most - most % multiple)), multiple)
 

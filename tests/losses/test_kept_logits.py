@@ -79,7 +79,7 @@ def saved_bytes(forward):
     return sum(sizes)
 
 
-@pytest.mark.parametrize(("chunk_bytes", "budget"), [(None, 128 << 20), (1 << 40, 128 << 20), (1 << 20, 1 << 20)])
+@pytest.mark.parametrize(("chunk_bytes", "budget"), [(None, 112 << 20), (1 << 40, 112 << 20), (1 << 20, 1 << 20)])
 def test_the_budget(chunk_bytes, budget):
     model = [torch.empty(shape, device="meta", requires_grad=True) for shape in ((8, 200, 64), (8, 50, 64), (8193, 64))]
     transcripts = [torch.empty(shape, dtype=torch.int32, device="meta") for shape in ((8, 49), (8,), (8,))]
