@@ -27,7 +27,7 @@ using float64 = double;
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
 // Running maxima start here rather than at -inf, because -inf - -inf is NaN.
-constexpr real LOWEST = sizeof(real) == 4 ? real(-3.4028234663852886e38) : real(-1.7976931348623157e308);
+constexpr real LOWEST = real(sizeof(real) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308);
 
 DEVICE float larger(float a, float b) { return fmaxf(a, b); }
 DEVICE double larger(double a, double b) { return fmax(a, b); }
