@@ -12,19 +12,23 @@ Words = NDArray[np.uint32]
 
 
 def keys_of(joiner: Joiner[Floats], b: Indices | int, t: Indices, u: Indices) -> Words:
-    """Of the cells that these indices broadcast to."""
+    """The keys of the cells that these indices broadcast to."""
     keys = np.full(1, HASH_START, np.uint32)
     for part in (joiner.seed & 0xFFFFFFFF, joiner.seed >> 32, b + joiner.first_utterance, t, u):
         keys = _mix(keys + np.asarray(part).astype(np.uint32))
     return keys
 
 
+def multipliers_of(units: Indices) -> Words:
+    """The odd multipliers of these hidden units."""
+    return _mix(units.astype(np.uint32) + np.uint32(HASH_START)) | np.uint32(1)
+
+
 class Mask:
     """For some hidden units. It reuses its buffers, so it belongs to one thread."""
 
     def __init__(self, joiner: Joiner[Floats], units: Indices, most_cells: int) -> None:
-        originals = units // 2 if joiner.copy_dropout else units
-        self.multipliers = _mix(originals.astype(np.uint32) + np.uint32(HASH_START)) | np.uint32(1)
+        self.multipliers = multipliers_of(units // 2 if joiner.copy_dropout else units)
         cutoffs = np.array(joiner.cutoffs, np.uint32)
         self.cutoffs = cutoffs[units % 2] if joiner.copy_dropout else cutoffs[0]
         self.products = np.empty((most_cells, len(units)), np.uint32)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._core.scalars import number, one_of
-from cupy_rnnt.torch._affine import loss_of
 from cupy_rnnt.torch._functional import Integers, as_tensor
+from cupy_rnnt.torch._output_layer import loss_of
 from cupy_rnnt.torch._private import untraced
 
 REDUCTIONS = ("none", "sum", "mean")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cupy_rnnt.torch import _private
-from cupy_rnnt.torch._hidden import ACTIVATIONS
+from cupy_rnnt.torch._output_layer import ACTIVATIONS
 
 # Each acts on single entries, keeps no state, and has its true derivative.
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "rdiv", "neg", "pow", "exp", "erf", "softplus", "clamp", "clone"}
@@ -22,7 +22,7 @@ class _Unknown(Exception):
 
 
 class _OnlyKnown(TorchFunctionMode):
-    """Values cannot show a changed gradient, a random draw or a use of the shape. The operations do."""
+    """Refuses unknown operations, since values cannot show a changed gradient, a random draw or a use of the shape."""
 
     def __init__(self) -> None:
         self.was_in_function = _in_function()  # As in a checkpoint's first run, where no gradient is at stake.
@@ -38,7 +38,7 @@ def _in_function() -> bool:
 
 
 def activation_name(activation: Callable[[Tensor], Tensor]) -> str | None:
-    """The fused joiner's name for it, if it has one. No hook on the activation itself is called."""
+    """Find the fused joiner's name for an activation, if it has one. No hook on the activation itself is called."""
     if isinstance(activation, nn.Module):
         inner = [part for part in activation.modules() if part is not activation]
         if [*activation.parameters(), *activation.buffers()] or any(map(_private.is_intercepted, inner)):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from cupy_rnnt.compat.warprnnt_pytorch import RNNTLoss
 from cupy_rnnt.toolkits._drop_ins import twin_of
-from cupy_rnnt.toolkits._joiner import Joiner, Layers, fuse_joiners
-from cupy_rnnt.toolkits._mixins import Mixin, mix_in, require
+from cupy_rnnt.toolkits._joiner import JointMixin, Layers, fuse_joiners
+from cupy_rnnt.toolkits._mixins import Mixin, mix_in, require_attributes
 
 
 def fuse(model: Any) -> None:
@@ -27,9 +27,9 @@ def fuse(model: Any) -> None:
 
 def _fuse_parts(model: Any) -> None:
     """Done at each step too, since the loss or the joiner may have been replaced."""
-    require(model, "criterion_transducer")
+    require_attributes(model, "criterion_transducer")
     if model.criterion_transducer is None:  # asr_transducer's model makes it at the first step.
-        require(model, "fastemit_lambda")
+        require_attributes(model, "fastemit_lambda")
         loss: Any = RNNTLoss(reduction="mean", fastemit_lambda=model.fastemit_lambda)
     else:
         loss = twin_of(model.criterion_transducer)
@@ -45,7 +45,7 @@ class Model(Mixin):
         return super().forward(*args, **kwargs)
 
 
-class Joint(Joiner):
+class Joint(JointMixin):
     OVERRIDES = ("forward",)
     KIND = "espnet2.JointNetwork"
     FORMULA = ("forward",)
@@ -58,7 +58,7 @@ class Joint(Joiner):
     def projected(self: Any, encoded: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
         return self.lin_enc(encoded), self.lin_dec(predicted)
 
-    def stored(self, encoded: Tensor, predicted: Tensor) -> Tensor:
+    def own_logits(self, encoded: Tensor, predicted: Tensor) -> Tensor:
         logits: Tensor = super().forward(encoded[:, :, None], predicted[:, None])
         return logits
 

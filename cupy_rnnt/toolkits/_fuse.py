@@ -9,7 +9,7 @@ from torch import nn
 
 from cupy_rnnt.toolkits._mixins import lineage
 
-Model = TypeVar("Model", bound=nn.Module)
+Module = TypeVar("Module", bound=nn.Module)
 
 # Models are known by name, so that no toolkit is imported. Their subclasses count.
 _MODULES = {
@@ -23,16 +23,17 @@ _MODULES = {
 
 
 def transducers_in(model: object) -> dict[nn.Module, str]:
-    """Each with the name of the module that knows it."""
+    """Find the transducers in a model, each with the name of the file here that knows it."""
     parts = model.modules() if isinstance(model, nn.Module) else ()
     return {part: _MODULES[name] for part in parts for name in lineage(part) if name in _MODULES}
 
 
-def fuse(model: Model) -> Model:
+def fuse(model: Module) -> Module:
     """Make a model's own training step use the fused loss, and never build the logits. Return the same model.
 
-    Its loss, gradients, decoding and ``state_dict`` stay as they were. The model may be inside a wrapper, such as
-    peft's. A joiner that cannot be fused gets this library's loss on stored logits, and one warning.
+    Decoding and the ``state_dict`` do not change. Nor do the loss and the gradients, except that dropout in the joiner
+    draws other masks, and where docs/toolkits.md says so. The model may be inside a wrapper, such as peft's. A joiner
+    that cannot be fused gets this library's loss on stored logits, and one warning.
 
     Raises
     ------

@@ -15,16 +15,13 @@ from cupy_rnnt.toolkits._mixins import (
     is_replaced,
     lineage,
     mix_in,
-    moved,
     name_of,
     own_classes,
-    require,
+    require_attributes,
+    unknown_version,
 )
 from cupy_rnnt.torch import _private
-from cupy_rnnt.torch._affine import logits_of
-from cupy_rnnt.torch._callers import is_zeros_hook
-from cupy_rnnt.torch._deferred import log_softmax
-from cupy_rnnt.torch._hidden import Hidden
+from cupy_rnnt.torch._output_layer import Hidden, fused_inputs, is_zeros_hook, log_softmax, logits_of
 from cupy_rnnt.torch._unfused import Unfusable, warn_once
 
 _TRIAL_WIDTH = 4
@@ -42,7 +39,7 @@ class Layers(NamedTuple):
     normalised: bool = False
 
 
-class Joiner(Mixin):
+class JointMixin(Mixin):
     """A toolkit's subclass describes its joiner here, and overrides one of its methods to call ``logits``."""
 
     KIND = ""  # The toolkit's class, as ``lineage`` names it.
@@ -52,27 +49,27 @@ class Joiner(Mixin):
     NEEDS: tuple[str, ...] = ()  # The other attributes that are read.
 
     def layers(self: Any, device: torch.device) -> Layers:
-        """For logits on that device. Or raise ``Unfusable``."""
+        """Describe what follows the sum, for logits on that device. Raise ``Unfusable`` if it cannot be described."""
         raise NotImplementedError
 
     def projected(self: Any, encoded: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
-        """The two terms of the sum, from [B, T, D] and [B, U + 1, D]."""
+        """Compute the two terms of the sum, from [B, T, D] and [B, U + 1, D]."""
         raise NotImplementedError
 
-    def stored(self: Any, encoded: Tensor, predicted: Tensor) -> Tensor:
-        """The toolkit's own logits, from the same."""
+    def own_logits(self: Any, encoded: Tensor, predicted: Tensor) -> Tensor:
+        """Compute the logits with the toolkit's own code, from [B, T, D] and [B, U + 1, D]."""
         raise NotImplementedError
 
     def small_parts(self, width: int) -> dict[str, nn.Module]:
-        """Stand-ins for ``PARTS``, for a trial."""
+        """Make stand-ins for ``PARTS``, for a trial."""
         return {name: nn.Linear(width, width) for name in self.PARTS}
 
     def logits(self, encoded: Tensor, predicted: Tensor) -> Tensor:
-        """Deferred, unless there is no lattice to spare, as in decoding, or the model is being exported."""
+        """Defer the logits, unless there is no lattice to spare, as in decoding, or the model is being exported."""
         if torch.compiler.is_exporting() or _private.is_tracing():
-            return self.stored(encoded, predicted)
+            return self.own_logits(encoded, predicted)
         if 1 in (encoded.shape[1], predicted.shape[1]) or len(encoded) != len(predicted):
-            return self.stored(encoded, predicted)
+            return self.own_logits(encoded, predicted)
         logits: Tensor = self._deferred(encoded, predicted)
         return logits
 
@@ -87,10 +84,10 @@ class Joiner(Mixin):
             logits: Tensor = logits_of(layers.output, hidden)
             logits = logits if layers.temperature == 1 else logits / layers.temperature
             return log_softmax(logits) if layers.normalised else logits
-        return self.stored(encoded, predicted)
+        return self.own_logits(encoded, predicted)
 
     def examined(self, device: torch.device) -> tuple[Layers, str]:
-        """The layers and the activation's name. Modes, hooks and adapters change, so this is asked at each step."""
+        """Return the layers and the activation's name. Modes, hooks and adapters change, so each step asks again."""
         layers = self.layers(device)
         for name in self.FORMULA:
             if self.subclass_overrides(name) or (name in vars(self) and name not in self.OVERRIDES):
@@ -112,8 +109,17 @@ class Joiner(Mixin):
         return any(name in vars(cls) for cls in classes[: classes.index(original)])
 
 
+def affine_form(layer: nn.Module, encoder_out: Tensor, predictor_out: Tensor) -> tuple[Any, Any]:
+    """Find the weight and the bias that a layer applies to the sum of these two. Raise ``Unfusable`` if it has none."""
+    if _private.is_plain(layer):
+        return layer.weight, layer.bias
+    if inputs := fused_inputs(logits_of(layer, Hidden(encoder_out, predictor_out, "identity"))):
+        return inputs.weight, inputs.bias
+    raise Unfusable("its output layer does not use its input", "give it one that does")
+
+
 def require_unwatched(part: Any, name: str) -> None:
-    """The fused loss does this part's work without calling it, so nothing may depend on the call."""
+    """Raise ``Unfusable`` if a part has a hook or a wrapper, since the fused loss does its work without calling it."""
     if not isinstance(part, nn.Module):
         return
     is_placed = name_of(type(vars(part).get("_hf_hook"))) in _DEVICE_HOOKS
@@ -122,16 +128,18 @@ def require_unwatched(part: Any, name: str) -> None:
         raise Unfusable(f"its {name} is wrapped, or has a hook", "remove that, or move it to the output layer")
 
 
-def fuse_joiners(model: nn.Module, attribute: str, mixin: type[Joiner]) -> None:
+def fuse_joiners(model: nn.Module, attribute: str, mixin: type[JointMixin]) -> None:
     """Fuse the model's joiner. It may be in a wrapper, and peft's may hold several copies."""
-    require(model, attribute)
+    require_attributes(model, attribute)
     joiners: list[Any] = [part for part in getattr(model, attribute).modules() if mixin.KIND in lineage(part)]
     if not joiners:
-        raise moved(model, f"its {attribute} is a {type(getattr(model, attribute)).__name__}, not a {mixin.KIND}")
+        raise unknown_version(
+            model, f"its {attribute} is a {type(getattr(model, attribute)).__name__}, not a {mixin.KIND}"
+        )
     for joiner in joiners:
         if isinstance(joiner, mixin):
             continue
-        require(joiner, *mixin.FORMULA, *mixin.PARTS, *mixin.NEEDS)
+        require_attributes(joiner, *mixin.FORMULA, *mixin.PARTS, *mixin.NEEDS)
         if replaced := [name for name in mixin.OVERRIDES if is_replaced(joiner, name)]:
             warn_once(joiner, Unfusable(f"its {replaced[0]} is replaced on the instance", "call fuse before that"))
             continue
@@ -141,7 +149,7 @@ def fuse_joiners(model: nn.Module, attribute: str, mixin: type[Joiner]) -> None:
             warn_once(joiner, obstacle)
 
 
-def _trial(joiner: nn.Module, mixin: type[Joiner]) -> Unfusable | None:
+def _trial(joiner: nn.Module, mixin: type[JointMixin]) -> Unfusable | None:
     """Compare the toolkit's code with our description of it, on a copy with small layers, which touches nothing."""
     cpu = torch.device("cpu")
     copy: Any = empty_instance(mixin, type(joiner))
@@ -154,9 +162,9 @@ def _trial(joiner: nn.Module, mixin: type[Joiner]) -> Unfusable | None:
         vars(copy).update({name: part.double() for name, part in copy.small_parts(_TRIAL_WIDTH).items()})
         encoded, predicted = torch.randn(2, 2, 8, _TRIAL_WIDTH, dtype=torch.float64)
         with torch.random.fork_rng([]):
-            theirs = copy.stored(encoded, predicted)
+            theirs = copy.own_logits(encoded, predicted)
         layers, (first, second) = copy.layers(cpu), copy.projected(encoded, predicted)
         ours = layers.output(layers.activation(first[:, :, None] + second[:, None])) / layers.temperature
     if theirs.shape != ours.shape or not torch.allclose(theirs.log_softmax(-1), ours.log_softmax(-1)):
-        raise moved(joiner, "it does more than add, activate and project")
+        raise unknown_version(joiner, "it does more than add, activate and project")
     return None

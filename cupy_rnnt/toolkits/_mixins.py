@@ -43,17 +43,17 @@ def own_classes(module: nn.Module) -> list[type]:
     return [cls for cls in classes if "_made_from" not in vars(cls) and not any(issubclass(a, cls) for a in added)]
 
 
-def moved(module: nn.Module, what: str) -> RuntimeError:
+def unknown_version(module: nn.Module, what: str) -> RuntimeError:
     return RuntimeError(
         f"{type(module).__name__} cannot be fused: {what}. It differs from the versions that docs/toolkits.md lists. "
         "Use one of those, or call cupy_rnnt.torch.JointRNNTLoss yourself."
     )
 
 
-def require(module: nn.Module, *names: str) -> None:
+def require_attributes(module: nn.Module, *names: str) -> None:
     for name in names:
         if not hasattr(module, name):
-            raise moved(module, f"it has no attribute {name!r}")
+            raise unknown_version(module, f"it has no attribute {name!r}")
 
 
 def is_replaced(module: nn.Module, method: str) -> bool:
@@ -65,7 +65,7 @@ def mix_in(module: nn.Module, mixin: type[Mixin]) -> None:
     if isinstance(module, mixin):
         return
     for name in mixin.OVERRIDES:
-        require(module, name)
+        require_attributes(module, name)
         if is_replaced(module, name):
             raise RuntimeError(
                 f"{type(module).__name__} cannot be fused: its {name} has been replaced on the instance. "

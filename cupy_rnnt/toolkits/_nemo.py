@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import importlib
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,12 +11,11 @@ from torch import Tensor, nn
 
 from cupy_rnnt._core.checks import warn
 from cupy_rnnt.toolkits._drop_ins import twin_of
-from cupy_rnnt.toolkits._joiner import Joiner, Layers, fuse_joiners, require_unwatched
-from cupy_rnnt.toolkits._mixins import Mixin, lineage, mix_in, require
-from cupy_rnnt.torch._affine import is_plain, over, same_layer
-from cupy_rnnt.torch._deferred import Deferred, log_softmax
-from cupy_rnnt.torch._linked import hidden_of, take_as_fused
-from cupy_rnnt.torch._private import untraced
+from cupy_rnnt.toolkits._joiner import JointMixin, Layers, fuse_joiners, require_unwatched
+from cupy_rnnt.toolkits._mixins import Mixin, lineage, mix_in, require_attributes
+from cupy_rnnt.toolkits._sub_batches import Run
+from cupy_rnnt.torch._output_layer import log_softmax
+from cupy_rnnt.torch._private import is_plain, untraced
 from cupy_rnnt.torch._unfused import Unfusable
 
 _UTILITIES = importlib.import_module("nemo.utils.model_utils")
@@ -42,11 +40,11 @@ def fuse(model: Any) -> None:
 
 def _fuse_parts(model: Any) -> None:
     """Done at each step too, since ``change_vocabulary`` builds a new joint and a new loss."""
-    require(model, "loss")
+    require_attributes(model, "loss")
     # With fuse_loss_wer the joint holds a loss, which is usually the model's.
     losses = {model.loss, getattr(getattr(model, "joint", None), "loss", None) or model.loss}
     for loss in losses:
-        require(loss, "_loss")
+        require_attributes(loss, "_loss")
     twins = {loss: twin_of(loss._loss) for loss in losses}
     fuse_joiners(model, "joint", Joint)
     for loss, twin in twins.items():
@@ -55,7 +53,7 @@ def _fuse_parts(model: Any) -> None:
 
 def _has_lost_its_loss(model: Any) -> bool:
     """Whether an earlier ``change_vocabulary`` left a loss that cannot be meant for this joint's extra outputs."""
-    require(model, "loss", "joint")
+    require_attributes(model, "loss", "joint")
     name = (model.cfg.get("loss") or {}).get("loss_name")
     if name not in ("tdt", "multiblank_rnnt") or not getattr(model.joint, "num_extra_outputs", 0):
         return False
@@ -110,7 +108,7 @@ class Model(Mixin):
         return result
 
 
-class Joint(Joiner):
+class Joint(JointMixin):
     OVERRIDES = ("forward", "joint")
     KIND = "nemo.RNNTJoint"
     FORMULA = ("joint", "joint_after_projection")
@@ -147,7 +145,7 @@ class Joint(Joiner):
             predicted = predicted * (torch.rand(*predicted.shape[:2], 1).to(predicted.device) > self.masking_prob)
         return encoded, predicted
 
-    def stored(self, encoded: Tensor, predicted: Tensor) -> Tensor:
+    def own_logits(self, encoded: Tensor, predicted: Tensor) -> Tensor:
         original: Any = super()
         logits: Tensor = original.joint(encoded, predicted)
         return logits
@@ -186,16 +184,19 @@ class Joint(Joiner):
     def _loss_of_batch(
         self: Any, layers: Layers, encoded: Tensor, predicted: Tensor, frames: Tensor, labels: Tensor, counts: Tensor
     ) -> Any:
-        """The sub-batches are NeMo's, for layers and masks that depend on them. Those that can share one fused call."""
+        """Compute the loss, with one fused call for each run of sub-batches that have the same output layer.
+
+        The sub-batches are still NeMo's, because a layer or a mask may depend on them.
+        """
         unreduced = copy.copy(self.loss)
         unreduced.reduction = None
         frame_list, count_list = frames.tolist(), counts.tolist()
         losses, run = [], None
 
-        def finish(run: _Run, end: int) -> None:
+        def finish(run: Run) -> None:
             logits = run.joined()
-            logits = log_softmax(logits) if layers.normalised and len(run.sides) > 1 else logits
-            rows = slice(run.start, end)
+            logits = log_softmax(logits) if layers.normalised and logits is not run.first else logits
+            rows = slice(run.start, run.start + len(logits))
             given = {"targets": labels[rows], "input_lengths": frames[rows], "target_lengths": counts[rows]}
             losses.append(unreduced(log_probs=logits, **given))
 
@@ -206,41 +207,14 @@ class Joint(Joiner):
                 run.sides.append(self.projected(*sides))
                 continue
             logits = self.joint(*sides)
-            if run and same_layer(run.logits, logits):
-                run.add(logits)
+            if run and run.add(logits, start):
                 continue
             if run:
-                finish(run, start)
-            run = _Run(start, logits, [])
-            if isinstance(logits, Deferred):
-                run.add(logits)
-            else:
-                finish(run, rows.stop)
+                finish(run)
+            run = Run(logits, start)
+            if not run.sides:  # Stored logits go before the next ones are made.
+                finish(run)
                 run = None
         if run:
-            finish(run, len(encoded))
+            finish(run)
         return self.loss.reduce(losses, [counts])
-
-
-@dataclass
-class _Run:
-    """Sub-batches, one after another, that have the same output layer."""
-
-    start: int  # The first utterance.
-    logits: Any  # Of the first sub-batch.
-    sides: list[tuple[Tensor, Tensor]]
-
-    def add(self, logits: Any) -> None:
-        hidden = hidden_of(logits)
-        take_as_fused(logits)
-        self.sides.append((hidden.encoder_out, hidden.predictor_out))
-
-    def joined(self) -> Any:
-        if len(self.sides) < 2:
-            return self.logits
-        return over(self.logits, *(_padded_together(parts) for parts in zip(*self.sides, strict=True)))
-
-
-def _padded_together(parts: tuple[Tensor, ...]) -> Tensor:
-    longest = max(part.shape[1] for part in parts)
-    return torch.cat([nn.functional.pad(part, (0, 0, 0, longest - part.shape[1])) for part in parts])

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from cupy_rnnt.compat.nemo import RNNTLoss
 from cupy_rnnt.toolkits import _accumulation
-from cupy_rnnt.toolkits._joiner import Joiner, Layers, fuse_joiners
-from cupy_rnnt.toolkits._mixins import Mixin, lineage, mix_in, moved, require
-from cupy_rnnt.torch._deferred import Deferred, stored
+from cupy_rnnt.toolkits._joiner import JointMixin, Layers, fuse_joiners
+from cupy_rnnt.toolkits._mixins import Mixin, lineage, mix_in, require_attributes, unknown_version
+from cupy_rnnt.torch._output_layer import Deferred, with_values
 
 _IGNORED = -100  # transformers' label for padding.
 # Nemotron's forward passes its loss no keywords, so the caller's reduction goes round it.
@@ -99,7 +99,7 @@ def _twin_of(model: Any, loss: Any) -> Any:
     if name == "ForCausalLMLoss" and _joint_of(model) is not Joint:  # What transformers falls back to.
         return functools.partial(nemotron_loss, config=model.config)
     if name not in _TWINS or _defaults(loss) != _defaults(_TWINS[name]):
-        raise moved(model, f"its loss is {name}{inspect.signature(loss)}")
+        raise unknown_version(model, f"its loss is {name}{inspect.signature(loss)}")
     return _TWINS[name]
 
 
@@ -115,7 +115,7 @@ def _fuse_parts(model: Any) -> None:
     """Done at each step too, since the loss or the joiner may have been replaced."""
     if _joint_of(model) is not Joint and model.loss_type is None and "_loss_function" not in vars(model):
         model.loss_function = functools.partial(nemotron_loss, config=model.config)  # Before transformers warns.
-    require(model, "loss_function")
+    require_attributes(model, "loss_function")
     loss = _twin_of(model, model.loss_function)
     fuse_joiners(model, "joint", _joint_of(model))
     model.loss_function = loss
@@ -129,7 +129,7 @@ class Model(Mixin):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(super().forward).bind(*args, **kwargs).arguments if args else kwargs
         if given.get("labels") is None:
-            return _with_logits(super().forward(*args, **kwargs), stored)
+            return _with_logits(super().forward(*args, **kwargs), with_values)
         _fuse_parts(self)
         if _joint_of(self) is Joint:
             output = super().forward(*args, **kwargs)
@@ -161,7 +161,7 @@ def _with_logits(output: Any, replace: Any) -> Any:
     return output
 
 
-class Joint(Joiner):
+class Joint(JointMixin):
     OVERRIDES = ("forward",)
     KIND = "transformers.ParakeetRNNTJointNetwork"
     FORMULA = ("forward",)
@@ -174,7 +174,7 @@ class Joint(Joiner):
     def projected(self, encoded: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
         return encoded, predicted
 
-    def stored(self, encoded: Tensor, predicted: Tensor) -> Tensor:
+    def own_logits(self, encoded: Tensor, predicted: Tensor) -> Tensor:
         logits: Tensor = super().forward(predicted[:, None], encoded[:, :, None])
         return logits
 

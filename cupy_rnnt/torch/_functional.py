@@ -340,11 +340,16 @@ def with_emissions(given: dict[str, Tensor], options: Options) -> tuple[dict[str
     return emitted, emission_options(options, sum_type(*[_devices.NAMES[given[name].dtype] for name in SIDES]))
 
 
+def draw_seed() -> Tensor:
+    """Draw the seed of a dropout mask, from the generator that ``manual_seed`` sets and a checkpoint restores."""
+    return torch.randint(2**62, (), device="cpu")
+
+
 def fused_loss(given: dict[str, Tensor], options: Options, seed: int | None) -> Tensor:
     if seed is not None:
         given["seed"] = torch.full((), parse_seed(seed), dtype=torch.int64, device="cpu")
     elif options.dropout or options.copy_dropout:
-        given["seed"] = torch.randint(2**62, (), device="cpu")
+        given["seed"] = draw_seed()
     return _operators.joint_loss(given, _under_autocast(options, given["encoder_out"]))["loss"]
 
 

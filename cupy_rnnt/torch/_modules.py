@@ -10,8 +10,6 @@ from torch import Tensor, nn
 
 from cupy_rnnt._core.options import Topology, parse_options, parse_seed
 from cupy_rnnt._core.records import negligible
-from cupy_rnnt.torch._affine import fused_inputs, is_plain, logits_of, loss_of
-from cupy_rnnt.torch._deferred import stored
 from cupy_rnnt.torch._functional import (
     Integers,
     as_tensor,
@@ -21,8 +19,8 @@ from cupy_rnnt.torch._functional import (
     rnnt_loss,
     rnnt_occupancy,
 )
-from cupy_rnnt.torch._hidden import Hidden
-from cupy_rnnt.torch._private import untraced
+from cupy_rnnt.torch._output_layer import Hidden, fused_inputs, logits_of, loss_of, with_values
+from cupy_rnnt.torch._private import is_plain, untraced
 
 
 def _options(module: nn.Module, keywords: tuple[str, ...]) -> dict[str, Any]:
@@ -77,9 +75,9 @@ class RNNTLoss(nn.Module):
 class JointRNNTLoss(nn.Module):
     """:func:`joint_rnnt_loss` for an output layer that is a module. Options are attributes, read at each call.
 
-    The layer may be any module, and is called once. An affine one is fused: a ``Linear`` with LoRA, hooks or
-    parametrizations, or one that FSDP shards. Any other gets the same loss on stored logits, and one warning. It stays
-    your model's: this module has no parameters. ``dropout`` acts in training mode only.
+    The layer is called once. It is fused if it uses only the operations that docs/joiner.md lists, as a ``Linear`` does
+    with LoRA, parametrizations or FSDP. Any other layer gets the same loss on stored logits, and one warning. The
+    layer stays your model's: this module has no parameters. ``dropout`` acts in training mode only.
     """
 
     def __init__(
@@ -165,7 +163,7 @@ class JointRNNTLoss(nn.Module):
             taken = _taken_by(joint_rnnt_occupancy, options)
             return joint_rnnt_occupancy(*model, *transcripts, band_starts=band_starts, **taken)
         every = rnnt_occupancy(
-            stored(logits), *transcripts, band_starts=band_starts, **_taken_by(rnnt_occupancy, options)
+            with_values(logits), *transcripts, band_starts=band_starts, **_taken_by(rnnt_occupancy, options)
         )
         least = negligible(str(every.dtype).removeprefix("torch.")) if min_occupancy is None else min_occupancy
         listed = ~(every <= least)  # NaN too.
@@ -224,7 +222,7 @@ def _check(encoder_out: Tensor, predictor_out: Tensor, output_layer: nn.Module) 
 
 
 def _band(band_starts: Integers | None, band_width: int, encoder_out: Tensor, positions: int) -> Tensor | None:
-    """The label position of each cell. The loss itself reports a start that is out of range."""
+    """Find the label position of each cell. The loss itself reports a start that is out of range."""
     if band_starts is None and not band_width:
         return None
     if band_starts is None or not band_width:

@@ -1,31 +1,52 @@
-"""Every use of a private PyTorch name. Each has a public fallback, which is as right and is slower."""
+"""Every use of a private PyTorch name.
+
+Where one is missing, the losses take a slower, public way. Deferred logits have no such way: see ``can_defer``.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 onednn_linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)  # What Inductor calls for a linear layer.
+_BUILT_IN = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # As Inductor gets it, in a tenth of the time.
 _transforms_active = getattr(torch._C, "_are_functorch_transforms_active", None)
 _mode_count = getattr(torch._C, "_len_torch_dispatch_stack", None)
 is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", None) or torch.jit.is_tracing  # type: ignore[attr-defined]
 _disable_dynamo = getattr(torch, "_disable_dynamo", None)  # The public one loads the whole compiler at once.
 
-# Deferred logits need all of these. Their fallback is to store the logits.
+# Deferred logits need all of these. If one is missing, the logits are stored.
 _wrapper: Any = getattr(Tensor, "_make_wrapper_subclass", None)
 _forward_mode_enabled: Any = getattr(torch._C, "_is_fwd_grad_enabled", None)
 _backward_pass: Any = getattr(torch._C, "_current_graph_task_id", None)
 _saving_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 _refuse_pointer: Any = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
+_without_functions: Any = getattr(torch._C, "DisableTorchFunction", None)
+_without_transforms: Any = getattr(torch._C, "_DisableFuncTorch", None)
 without_subclasses: Any = getattr(torch._C, "DisableTorchFunctionSubclass", None)
-without_dispatch_modes: Any = getattr(torch._C, "_DisableTorchDispatch", contextlib.nullcontext)
+without_dispatch: Any = getattr(torch._C, "_DisableTorchDispatch", None)
+keeps_graph: Any = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
+
+
+def _if_own(function: Any, module: Any) -> Any:
+    """The function, unless somebody has put it in place of the module's own."""
+    return function if getattr(function, "__globals__", None) is vars(module) else None
+
+
+_OWN_LINEAR = (
+    _if_own(nn.Linear.forward, nn.modules.linear),
+    _if_own(nn.Linear.__call__, nn.modules.module),
+    torch._C._nn.linear,
+)
 
 
 def current_stream(gpu: int) -> int:
@@ -46,14 +67,76 @@ def may_have_dispatch_mode() -> bool:
 
 
 def can_defer() -> bool:
-    return all((_wrapper, _forward_mode_enabled, _backward_pass, _saving_hooks, _refuse_pointer, without_subclasses))
+    guards = _without_functions, _without_transforms, without_subclasses, without_dispatch
+    return all((_wrapper, _forward_mode_enabled, _backward_pass, _saving_hooks, _refuse_pointer, keeps_graph, *guards))
 
 
-def without_values(cls: type, shape: Sequence[int], strides: Sequence[int], **kind: Any) -> Any:
-    """A tensor of this class that has no memory."""
-    tensor = _wrapper(cls, shape, strides=strides, **kind)
+class _Blank(Tensor):
+    """Only a class that has ``__torch_dispatch__`` can be made without memory."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
+def without_memory(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """Make a contiguous tensor of this class, which no kernel may read until its ``data`` is set."""
+    tensor = _wrapper(_Blank if cls is Tensor else cls, shape, dtype=dtype, device=device)
     _refuse_pointer(tensor)  # Or DLPack and extensions would be handed a null pointer.
+    with without_dispatch():
+        return tensor.detach() if cls is Tensor else tensor
+
+
+def alias(tensor: Tensor, cls: Any = Tensor) -> Any:
+    """Make a view of the whole tensor, of this class, without reading it."""
+    with without_dispatch():
+        return tensor.as_subclass(cls)
+
+
+def revived(reference: Callable[[], Any]) -> Any:
+    """The tensor behind a weak reference, or None. Older PyTorch must be told if only C++ was holding it."""
+    tensor = reference()
+    getattr(tensor, "_fix_weakref", bool)()
     return tensor
+
+
+@contextlib.contextmanager
+def without_interceptors() -> Iterator[None]:
+    """Turn off ``__torch_function__``, its modes and torch.func."""
+    with _without_functions(), _without_transforms():
+        yield
+
+
+def flattened(*arguments: Any) -> tuple[list[Any], Callable[..., Any]]:
+    """Flatten a call's ``args`` and ``kwargs``. ``apply(function, *others)`` puts others in the leaves' places."""
+    leaves, structure = _pytree.tree_flatten(arguments)
+
+    def apply(function: Callable[..., Any], *given: Any) -> Any:
+        args, kwargs = _pytree.tree_unflatten(given, structure)
+        return function(*args, **kwargs)
+
+    return leaves, apply
+
+
+def is_attribute(function: Any) -> bool:
+    """Whether ``__torch_function__`` was given an attribute's getter or setter."""
+    return getattr(function, "__name__", "") in ("__get__", "__set__")
+
+
+def name_of_operation(function: Any) -> str:
+    """Name what ``__torch_function__`` was given. A setter ends in "=". Others' functions, of any name, get ""."""
+    name: str = getattr(function, "__name__", "")
+    if is_attribute(function):
+        return getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")
+    if isinstance(function, torch._ops.OpOverload):
+        return function.name()  # With its namespace.
+    in_python = getattr(function, "__module__", None) in ("torch._tensor", "torch.nn.functional", "torch.autograd")
+    return name if in_python or isinstance(function, _BUILT_IN) else ""
+
+
+def module_of_function(node: Any) -> str:
+    """The name of the module that defines a node's custom autograd function."""
+    return str(getattr(node, "_forward_cls", type(node)).__module__)
 
 
 def in_autograd_function() -> bool:
@@ -62,7 +145,7 @@ def in_autograd_function() -> bool:
 
 
 def in_backward() -> bool:
-    """That is where activation checkpointing runs a forward pass again."""
+    """Whether backward is running, which is where activation checkpointing runs a forward pass again."""
     return bool(_backward_pass) and _backward_pass() != -1
 
 
@@ -71,32 +154,23 @@ def has_saving_hooks() -> bool:
     return _saving_hooks(False) is not None
 
 
-def version(tensor: Tensor) -> int:
-    """It grows with each change in place."""
-    return tensor._version
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
-
-
 def saved_by(node: Any) -> list[Any]:
     """The tensors and numbers that one of PyTorch's own autograd nodes keeps for backward."""
     return [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
 
 
-def hooks_of(module: torch.nn.Module) -> Iterable[Any]:
-    """If PyTorch does not say what they are, there is one, None."""
+def hooks_of(module: nn.Module) -> Iterable[Any]:
+    """The module's hooks. If PyTorch does not say what they are, the result is ``[None]``."""
     return [hook for hooks in _HOOKS for hook in getattr(module, hooks, {0: None}).values()]
 
 
-def is_intercepted(module: torch.nn.Module) -> bool:
+def is_intercepted(module: nn.Module) -> bool:
     """Whether calling this module may do more than its class's ``forward``. If PyTorch does not say, it may."""
     return "forward" in module.__dict__ or any(getattr(module, hooks, True) for hooks in _HOOKS)
 
 
-def is_compiled(module: torch.nn.Module) -> bool:
-    """By any of the three ways to apply ``torch.compile`` to a module."""
+def is_compiled(module: nn.Module) -> bool:
+    """Whether ``torch.compile`` has been applied to the module, in any of the three ways."""
     wrapped = hasattr(module, "_orig_mod") or hasattr(module.forward, "_torchdynamo_orig_callable")
     return wrapped or getattr(module, "_compiled_call_impl", None) is not None
 
@@ -105,10 +179,22 @@ def has_global_hook() -> bool:
     return any(getattr(torch.nn.modules.module, f"_global{hooks}", True) for hooks in _HOOKS)
 
 
-def has_backward_hook(module: torch.nn.Module) -> bool:
-    return any(getattr(module, hooks, None) for hooks in _HOOKS if "backward" in hooks)
+def has_function_mode() -> bool:
+    """Whether a user's ``TorchFunctionMode`` is on. PyTorch's own, such as a default device, change no result."""
+    modes = (torch._C._get_function_stack_at(place) for place in range(torch._C._len_torch_function_stack()))
+    return any([not type(mode).__module__.startswith("torch.") for mode in modes])
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether calling the layer runs PyTorch's own ``linear`` on its ``weight`` and ``bias``, and nothing else."""
+    return (
+        type(layer) is nn.Linear
+        and all([type(part) is nn.Parameter for part in (layer.weight, layer.bias) if part is not None])
+        and (nn.Linear.forward, nn.Linear.__call__, nn.functional.linear) == _OWN_LINEAR
+        and not (is_intercepted(layer) or has_global_hook() or has_function_mode())
+    )
 
 
 def untraced(function: Callable[..., Any]) -> Any:
-    """For a function that reads its tensors' values, on which torch.compile would specialise."""
+    """Keep torch.compile out of a function that reads its tensors' values, on which it would specialise."""
     return (_disable_dynamo or torch.compiler.disable)(function)

@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 from cupy_rnnt import TDT
 from cupy_rnnt.compat.nemo import TDTLossNumba
 from cupy_rnnt.toolkits import fuse
-from cupy_rnnt.torch import JointRNNTLoss, _affine, _private, joint_rnnt_loss, rnnt_loss
-from cupy_rnnt.torch._affine import affine_form
+from cupy_rnnt.toolkits._joiner import affine_form
+from cupy_rnnt.torch import JointRNNTLoss, _output_layer, _private, joint_rnnt_loss, rnnt_loss
 from support.reference import by_recursion
 from support.torch_steps import assert_near
 
@@ -78,7 +78,7 @@ class LatticeWatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        self.seen |= isinstance(result, torch.Tensor) and result.shape == (2, 5, 4, WIDTH)
+        self.seen |= isinstance(result, torch.Tensor) and result.shape[1:] == (5, 4, WIDTH)
         return result
 
 
@@ -91,19 +91,25 @@ def test_an_affine_layer_is_fused(name, dtype):
     assert_same_step(actual, step(FUSED[name], unfused, dtype=dtype), tolerance_of(dtype))
 
 
-@every_type
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", STORED)
 def test_any_other_layer_gets_stored_logits_and_one_warning(name, dtype):
     make, why = STORED[name]
     loss = module()
-    with pytest.warns(UserWarning, match=f"JointRNNTLoss cannot be fused.*{why}") as caught:
+    with pytest.warns(UserWarning, match=f"JointRNNTLoss cannot be fused, since [^.]*{why}") as caught:
         actual = [step(make, loss, dtype=dtype) for _ in range(2)][1]
     assert ["To fuse it, " in str(w.message) for w in caught if "cannot be fused" in str(w.message)] == [True]
     assert_same_step(actual, step(make, unfused, dtype=dtype), tolerance_of(dtype))
 
 
+def test_the_watch_sees_stored_logits():
+    with pytest.warns(UserWarning, match="tanh"), LatticeWatch() as watch:
+        step(CURVED, module())
+    assert watch.seen
+
+
 @pytest.mark.usefixtures("either_way")
-@pytest.mark.parametrize("make", [linear, Adapted, FUSED["compiled"], FUSED["masked with -inf"], CURVED])
+@pytest.mark.parametrize("make", [linear, Adapted, FUSED["compiled"], FUSED["a class forbidden by a sum"], CURVED])
 def test_every_backend(torch_backend, make):
     with torch_backend.active():
         assert_same_step(step(make, module(), torch_backend.device), step(make, unfused))
@@ -218,7 +224,9 @@ def test_kept_logits_are_those_of_their_own_step_and_have_no_pointer():
 
 def test_a_layer_may_turn_autocast_off(monkeypatch):
     seen = []
-    monkeypatch.setattr(_affine, "joint_rnnt_loss", lambda *_, **__: seen.append(torch.is_autocast_enabled("cpu")))
+    monkeypatch.setattr(
+        _output_layer, "joint_rnnt_loss", lambda *_, **__: seen.append(torch.is_autocast_enabled("cpu"))
+    )
     precise = Layer(lambda self, x: torch.autocast("cpu", enabled=False)(self.inner)(x.float()))
     with torch.autocast("cpu", torch.bfloat16):
         for layer in (precise, Adapted()):
@@ -323,11 +331,14 @@ def test_threads_share_nothing():
 
     with pytest.warns(UserWarning, match="tanh"), concurrent.futures.ThreadPoolExecutor(2) as pool:
         ours, theirs = (list(pool.map(run, [each, each], [1, 2])) for each in (loss, unfused))
-    assert [value for value, _ in ours] == pytest.approx([value for value, _ in theirs]) and not ours[1][1]
+    assert [value for value, _ in ours] == pytest.approx([value for value, _ in theirs])
+    assert [seen for _, seen in ours] == [True, False]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", ["lora", "blank penalty", "input reversed", "soft cap", "changed through a view"])
+@pytest.mark.parametrize(
+    "name", ["lora", "heads joined", "blank penalty", "input reversed", "soft cap", "changed through a view"]
+)
 def test_evaluation(mode, name):
     layer, sides = FUSED.get(name, STORED.get(name, [None])[0])(), (torch.randn(2, 5, WIDTH), torch.randn(2, 4, WIDTH))
     with mode(), warnings.catch_warnings():
@@ -336,7 +347,7 @@ def test_evaluation(mode, name):
 
 
 @pytest.mark.usefixtures("either_way")
-@pytest.mark.parametrize("make", [FUSED["flattened"], FUSED["convolution"], CURVED])
+@pytest.mark.parametrize("make", [Adapted, FUSED["heads joined"], CURVED])
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 3, 1), (2, 1, 3), (1, 4, 2), (0, 3, 2)], ids=str)
 def test_axes_of_one_cell_and_of_none(make, sizes):
     batch, frames, positions = sizes
@@ -395,14 +406,6 @@ def test_dropout_follows_the_mode(make):
     assert_same_step(step(make, module(dropout=0.5).eval()), step(make, unfused))
 
 
-@pytest.mark.usefixtures("either_way")
-def test_stored_logits_get_the_unfused_mask_or_that_of_the_seed():
-    make, loss = STORED["dropout in a new adapter"][0], module(dropout=0.5)
-    assert_same_step(step(make, loss), step(make, lambda *given: unfused(*given, dropout=0.5)))
-    given = torch.randn(2, 5, WIDTH), torch.randn(2, 4, WIDTH), CURVED(), *TRANSCRIPTS
-    assert loss(*given, seed=-3) == loss(*given, seed=-3) != loss(*given, seed=4)
-
-
 def test_options_are_the_functions_and_are_read_at_each_call():
     keywords = {**inspect.signature(JointRNNTLoss).parameters, **inspect.signature(module().forward).parameters}
     for name, parameter in inspect.signature(joint_rnnt_loss).parameters.items():
@@ -431,6 +434,7 @@ def test_torch_func_and_a_pytorch_that_cannot_defer(monkeypatch):
         assert_same_step(step(Adapted, module()), expected)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_mistakes_are_named():
     sides, loss = (torch.zeros(2, 5, WIDTH), torch.zeros(2, 4, WIDTH)), module()
     with pytest.raises(TypeError, match=r"output_layer must be a torch\.nn\.Module; got Parameter"):

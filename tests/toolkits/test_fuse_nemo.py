@@ -33,7 +33,7 @@ from torch.nn.utils import parametrizations
 from cupy_rnnt import compat
 from cupy_rnnt.compat import nemo as drop_in
 from cupy_rnnt.toolkits import fuse
-from cupy_rnnt.torch import _affine
+from cupy_rnnt.torch import _output_layer
 
 BLANK, DURATIONS = 6, [0, 1, 2]
 BATCH = (
@@ -291,7 +291,7 @@ def warming_up(head):
 )
 def test_a_batch_is_one_fused_call(change, calls):
     fused, plain = fuse(with_head(change)), with_head(change)
-    with mock.patch.object(_affine, "joint_rnnt_loss", wraps=_affine.joint_rnnt_loss) as loss:
+    with mock.patch.object(_output_layer, "joint_rnnt_loss", wraps=_output_layer.joint_rnnt_loss) as loss:
         assert_same_step(fused, plain, step)
     assert loss.call_count == calls
     torch.testing.assert_close(fused.state_dict(), plain.state_dict())

@@ -72,9 +72,8 @@ def test_peft_in_either_order(kind, fuse_first, options):
         peft.LoHaConfig(target_modules=["head"], r=2, init_weights=False),
         peft.LoKrConfig(target_modules=["head"], r=2, init_weights=False),
         peft.VeraConfig(target_modules=["head"], r=2, init_weights=False),
-        peft.OFTConfig(target_modules=["head"], r=1, oft_block_size=0, init_weights=False),
     ],
-    ids=["trainable tokens", "ia3", "loha", "lokr", "vera", "oft"],
+    ids=["trainable tokens", "ia3", "loha", "lokr", "vera"],
 )
 def test_pefts_other_adapters(config):
     fused, plain = (peft.get_peft_model(parakeet("TDT"), copy.deepcopy(config)) for _ in range(2))
@@ -278,6 +277,11 @@ def activated_by(function):
     return changed(change)
 
 
+def with_oft():
+    config = peft.OFTConfig(target_modules=["head"], r=1, oft_block_size=0, init_weights=False)
+    return peft.get_peft_model(parakeet("RNNT"), config)
+
+
 def two_dropping_adapters():
     model = with_lora(parakeet("RNNT"), lora_dropout=0.2)
     model.add_adapter("second", peft.LoraConfig(target_modules=["head"], lora_dropout=0.2, init_lora_weights=False))
@@ -288,6 +292,7 @@ def two_dropping_adapters():
 @pytest.mark.parametrize(
     ("make", "why"),
     [
+        (with_oft, "applies reshape"),
         (two_dropping_adapters, "dropout in Dropout.*a single adapter"),
         (changed(lambda joint: setattr(joint, "head", nn.Sequential(joint.head, nn.Dropout(0.2)))), "in Dropout"),
         (changed(lambda joint: joint.register_forward_hook(lambda *given: given[-1].tanh())), "tanh is applied to the"),

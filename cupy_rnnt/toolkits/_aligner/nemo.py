@@ -11,14 +11,14 @@ from torch import Tensor
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._topology import TDT, MultiBlank
 from cupy_rnnt.toolkits._aligner.transcript import Token
-from cupy_rnnt.toolkits._joiner import Joiner
+from cupy_rnnt.toolkits._joiner import JointMixin
 from cupy_rnnt.toolkits._nemo import Joint
 
 _HOPS = 192  # A multiple of every usual subsampling factor.
 
 
 class Transducer:
-    description: type[Joiner] = Joint
+    description: type[JointMixin] = Joint
 
     def __init__(self, model: Any, processor: Any, language: str | None) -> None:
         if processor is not None:

@@ -11,8 +11,7 @@ from torch import Tensor
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt.toolkits._activations import activation_name
 from cupy_rnnt.toolkits._aligner.transcript import Token
-from cupy_rnnt.toolkits._joiner import Joiner
-from cupy_rnnt.torch._affine import affine_form
+from cupy_rnnt.toolkits._joiner import JointMixin, affine_form
 from cupy_rnnt.torch._unfused import Unfusable
 
 _CHECKED = 4  # Frames, and predictor states, on which the joiner's description is compared with the joiner.
@@ -24,7 +23,7 @@ class Transducer(Protocol):
     blank: int
     topology: Topology
     joint: Any
-    description: type[Joiner]
+    description: type[JointMixin]
 
     def tokenize(self, text: str) -> list[Token] | None:
         """None if the text needs a token that is unknown, or reserved."""

@@ -12,12 +12,12 @@ from torch import Tensor
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._topology import TDT
 from cupy_rnnt.toolkits._aligner.transcript import Token
-from cupy_rnnt.toolkits._joiner import Joiner
+from cupy_rnnt.toolkits._joiner import JointMixin
 from cupy_rnnt.toolkits._transformers import Joint
 
 
 class Transducer:
-    description: type[Joiner] = Joint
+    description: type[JointMixin] = Joint
 
     def __init__(self, model: Any, processor: Any, language: str | None) -> None:
         if not (hasattr(processor, "feature_extractor") and hasattr(processor, "tokenizer")):
