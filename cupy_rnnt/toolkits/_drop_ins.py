@@ -23,7 +23,7 @@ _TWINS: dict[str, type[nn.Module]] = {
 
 
 def twin_of(loss: nn.Module) -> nn.Module:
-    """A subclass has no twin, since it may compute anything."""
+    """Build our loss with the same options. A subclass of a known loss is refused, since it may compute anything."""
     if type(loss) in _TWINS.values():
         return loss
     twin = _TWINS.get(name_of(type(loss)))

@@ -26,7 +26,7 @@ def fuse(model: Any) -> None:
 
 
 def _fuse_parts(model: Any) -> None:
-    """Done at each step too, since the loss or the joiner may have been replaced."""
+    """Fuse the joiner and swap the loss. Each step does so again, since either may have been replaced."""
     require_attributes(model, "criterion_transducer")
     if model.criterion_transducer is None:  # asr_transducer's model makes it at the first step.
         require_attributes(model, "fastemit_lambda")

@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch import nn
 
 from cupy_rnnt.toolkits._mixins import lineage
+from cupy_rnnt.toolkits._versions import needs_version
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -24,7 +25,9 @@ _MODULES = {
 
 def transducers_in(model: object) -> dict[nn.Module, str]:
     """Find the transducers in a model, each with the name of the file here that knows it."""
-    parts = model.modules() if isinstance(model, nn.Module) else ()
+    parts = list(model.modules()) if isinstance(model, nn.Module) else []
+    if any("transformers.ParakeetForTDT" in lineage(part) for part in parts):  # It came first, with another joiner.
+        needs_version("transformers", "5.12.0", "Using ParakeetForTDT here")
     return {part: _MODULES[name] for part in parts for name in lineage(part) if name in _MODULES}
 
 
@@ -40,7 +43,7 @@ def fuse(model: Module) -> Module:
     TypeError
         The model, or its loss, is not one that is known here.
     RuntimeError
-        This version of the toolkit joins its joiner and its loss in another way.
+        This version of the toolkit is too old, or connects its joiner and its loss in another way.
     """
     found = transducers_in(model)
     if not found:

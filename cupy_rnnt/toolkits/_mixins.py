@@ -13,6 +13,9 @@ from typing import Any
 
 from torch import nn
 
+from cupy_rnnt.toolkits._versions import needs_version
+
+_TRIED = {"transformers": "5.27.1", "nemo": "3.0.0", "espnet2": "202511"}  # As docs/toolkits.md lists them.
 _SUBCLASSES: dict[tuple[type, type], type[nn.Module]] = {}
 
 
@@ -28,7 +31,7 @@ class Mixin(nn.Module):
 
 
 def name_of(cls: type) -> str:
-    """Its package and its name, which last longer than the path between them."""
+    """Name a class by its package and its own name, which last longer than the path between them."""
     return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 
@@ -44,6 +47,9 @@ def own_classes(module: nn.Module) -> list[type]:
 
 
 def unknown_version(module: nn.Module, what: str) -> RuntimeError:
+    """Make the error for a module that is not as expected. If its toolkit is old, raise one that names the version."""
+    for package in _TRIED.keys() & {name.partition(".")[0] for name in lineage(module)}:
+        needs_version(package, _TRIED[package], f"{type(module).__name__} cannot be fused: {what}. Fusing it")
     return RuntimeError(
         f"{type(module).__name__} cannot be fused: {what}. It differs from the versions that docs/toolkits.md lists. "
         "Use one of those, or call cupy_rnnt.torch.JointRNNTLoss yourself."
@@ -57,7 +63,7 @@ def require_attributes(module: nn.Module, *names: str) -> None:
 
 
 def is_replaced(module: nn.Module, method: str) -> bool:
-    """The hooks of a device map call the method that they saved. Any other wrapper would hide ours."""
+    """Whether a wrapper on the instance would hide our method. A device map's does not: it calls the one it saved."""
     return method in vars(module) and not (method == "forward" and "_old_forward" in vars(module))
 
 
@@ -86,7 +92,7 @@ def _subclass(mixin: type[Mixin], base: type[nn.Module]) -> type[nn.Module]:
 
 
 def _signed_as(method: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """Trainers read a method's parameters. ``functools.wraps`` would also let them unwrap it, and so unfuse it."""
+    """Give a method the original's signature, which trainers read. ``functools.wraps`` would let them unwrap it."""
 
     def signed(*args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
@@ -97,5 +103,5 @@ def _signed_as(method: Callable[..., Any], original: Callable[..., Any]) -> Call
 
 
 def empty_instance(mixin: type[Mixin], base: type[nn.Module]) -> nn.Module:
-    """Pickles of fused models name this function."""
+    """Make a fused module with no state yet. Pickles of fused models name this function."""
     return object.__new__(_subclass(mixin, base))

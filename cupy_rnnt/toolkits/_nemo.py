@@ -39,7 +39,7 @@ def fuse(model: Any) -> None:
 
 
 def _fuse_parts(model: Any) -> None:
-    """Done at each step too, since ``change_vocabulary`` builds a new joint and a new loss."""
+    """Fuse the joiner and swap the loss. Each step does so again, since either may have been replaced."""
     require_attributes(model, "loss")
     # With fuse_loss_wer the joint holds a loss, which is usually the model's.
     losses = {model.loss, getattr(getattr(model, "joint", None), "loss", None) or model.loss}
@@ -172,7 +172,7 @@ class Joint(JointMixin):
 
     @untraced
     def _usual(self: Any, encoded: Tensor) -> Layers | None:
-        """The layers, if NeMo's loop over sub-batches has nothing to do but what ``_loss_of_batch`` does."""
+        """Return the layers if ``_loss_of_batch`` can replace NeMo's loop over sub-batches, and None if not."""
         if self.subclass_overrides("forward") or self.loss is None or not self.fused_batch_size:
             return None
         try:

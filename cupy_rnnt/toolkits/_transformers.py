@@ -68,7 +68,7 @@ def tdt_loss(
 def nemotron_loss(
     logits: Tensor, labels: Tensor, encoder_outputs: Any, *, config: Any, reduction: str = "mean_volume"
 ) -> Tensor:
-    """transformers has none for these models. This is Parakeet's RNN-T loss."""
+    """Compute Parakeet's RNN-T loss for a Nemotron model, to which transformers gives no transducer loss."""
     mask = encoder_outputs.attention_mask
     frames = torch.full((len(logits),), logits.shape[1]) if mask is None else mask.sum(-1)
     module = RNNTLoss(config.blank_token_id, _REDUCTION.get() or reduction)
@@ -76,7 +76,7 @@ def nemotron_loss(
 
 
 def _before_padding(labels: Tensor, config: Any) -> Tensor:
-    """Each row's length. The padding token may be a class too, so only a run of it at the end is padding."""
+    """Count each row's labels. The padding token may be a class too, so only a run of it at the end is padding."""
     paddings = [token for token in (config.pad_token_id, config.blank_token_id, _IGNORED) if token is not None]
     is_label = ~torch.isin(labels, labels.new_tensor(paddings))
     return (is_label.flip(-1).cumsum(-1) > 0).sum(-1)
@@ -112,7 +112,7 @@ def _joint_of(model: Any) -> type[Joint]:
 
 
 def _fuse_parts(model: Any) -> None:
-    """Done at each step too, since the loss or the joiner may have been replaced."""
+    """Fuse the joiner and swap the loss. Each step does so again, since either may have been replaced."""
     if _joint_of(model) is not Joint and model.loss_type is None and "_loss_function" not in vars(model):
         model.loss_function = functools.partial(nemotron_loss, config=model.config)  # Before transformers warns.
     require_attributes(model, "loss_function")
@@ -143,7 +143,7 @@ class Model(Mixin):
         return _with_logits(output, lambda _: None) if self.training or torch.is_grad_enabled() else output
 
     def transducer_label_counts(self: Any, labels: Tensor) -> Tensor:
-        """As the model's loss counts them."""
+        """Count each utterance's labels, as the model's loss does."""
         if _joint_of(self) is not Joint:
             return _before_padding(labels, self.config)
         is_tdt = "transformers.ParakeetForTDT" in lineage(self)

@@ -75,7 +75,7 @@ class _Blank(Tensor):
     """Only a class that has ``__torch_dispatch__`` can be made without memory."""
 
     @classmethod
-    def __torch_dispatch__(cls, *arguments: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *arguments: Any) -> Any:
         return NotImplemented
 
 
@@ -129,7 +129,7 @@ def name_of_operation(function: Any) -> str:
     if is_attribute(function):
         return getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")
     if isinstance(function, torch._ops.OpOverload):
-        return function.name()  # With its namespace.
+        return f"{function.namespace}::{name}"
     in_python = getattr(function, "__module__", None) in ("torch._tensor", "torch.nn.functional", "torch.autograd")
     return name if in_python or isinstance(function, _BUILT_IN) else ""
 

@@ -369,9 +369,7 @@ def test_a_step_has_one_mask_whoever_reads_its_logits_and_whenever(dropout, lora
     def loss_when_read(when):
         def loss(encoder, predictor, layer, *transcripts):
             kept = []
-            layer.register_forward_hook(
-                lambda *given: kept.append(given[-1] + 0 if when != "at once" else given[-1].sin())
-            )
+            layer.register_forward_hook(lambda *given: kept.append(given[-1].sin() if when == "at once" else given[-1]))
             joint_loss = module(dropout=dropout, band_width=2 if banded else None)
             value = joint_loss(encoder, predictor, layer, *transcripts, seed=seed, **band)
             return rnnt_loss(kept[0], *transcripts, blank=0, reduction="sum", **band) if when == "afterwards" else value

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,13 +20,23 @@ from cupy_rnnt.torch import JointRNNTLoss
 
 # The modules that are sharded on their own, besides the whole model.
 UNITS = {"root": [], "head": ["joint.head"], "joint": ["joint"], "both": ["joint.head", "joint"]}
+ADAPTERS = ["joint.head.lora_A.default", "joint.head.lora_B.default"]
 CASES = [(name, lora, first) for name in [*UNITS, "ddp"] for lora in (False, True) for first in (False, True)]
-ZERO_CASES = [(2, False), (3, False), (3, True), ("Init", True)]  # zero.Init replaces linear for good, so it is last.
+CASES.append(("adapters", True, True))
+# zero.Init replaces linear for good, so it is last.
+ZERO_CASES = [(2, False), (3, False), (3, True), ("Init", True)]
+READERS = ["a curve", "a penalty"]  # What makes the values of the logits: the layer itself, or a second loss.
 
 
 def model_of(lora):
-    """In eval mode, so that neither dropout nor batch norm sees how the batch is split."""
-    return (with_lora(parakeet("TDT")) if lora else parakeet("TDT")).eval()
+    """In eval mode, so that neither dropout nor batch norm sees how the batch is split. ``lora`` may name a reader."""
+    model, kept = (with_lora(parakeet("TDT")) if lora else parakeet("TDT")).eval(), []
+    if lora == "a curve":
+        model.joint.head.register_forward_hook(lambda *given: given[-1].mul_(2).tanh())
+    if lora == "a penalty":
+        model.joint.head.register_forward_hook(lambda *given: kept.append(given[-1]))
+        model.register_forward_hook(lambda *given: replace(given[-1], loss=given[-1].loss + kept.pop().square().mean()))
+    return model
 
 
 class Own(torch.nn.Module):
@@ -55,7 +66,7 @@ def gradients(model, kind, rows=slice(None)):
 def distribute(model, name, mesh):
     if name == "ddp":
         return DistributedDataParallel(model, find_unused_parameters=True)
-    for unit in UNITS[name]:
+    for unit in {**UNITS, "adapters": [*ADAPTERS, "joint.head"]}[name]:
         fully_shard(model.get_submodule(unit), mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -115,9 +126,16 @@ if __name__ == "__main__":
     with LatticeWatch() as watch:
         for lora in (False, True):
             results["FSDP", lora] = under_first_fsdp(fuse(model_of(lora)), rows)
-        for stage, lora in ZERO_CASES:
-            results["ZeRO", stage, lora] = under_deepspeed(stage, lora, rows)
     assert not watch.seen
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*cannot be fused.*mul_")
+        for reader in READERS:
+            results["both", reader] = gradients(distribute(fuse(model_of(reader)), "both", mesh), "TDT", rows)
+            results["FSDP", reader] = under_first_fsdp(fuse(model_of(reader)), rows)
+        for stage, lora in [*ZERO_CASES, *(("Init", reader) for reader in READERS)]:
+            with LatticeWatch() as watch:
+                results["ZeRO", stage, lora] = under_deepspeed(stage, lora, rows)
+            assert watch.seen == (lora in READERS), (stage, lora)
     torch.save(results, Path(sys.argv[1]) / f"{distributed.get_rank()}.pt")
     distributed.barrier()
     distributed.destroy_process_group()

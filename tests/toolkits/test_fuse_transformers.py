@@ -428,6 +428,19 @@ def test_what_cannot_work_is_an_error(monkeypatch):
             fuse(parakeet("RNNT"))
 
 
+def test_an_old_version_is_named(monkeypatch):
+    model = parakeet("TDT")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.9.0")
+    with pytest.raises(
+        RuntimeError, match=r"ParakeetForTDT.* needs transformers 5\.12\.0 or later, but this is .* 5\.9"
+    ):
+        fuse(model)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.12.0")
+    del model.joint.head
+    with pytest.raises(RuntimeError, match=r"no attribute 'head'\. Fusing it needs transformers 5\.27\.1"):
+        fuse(model)
+
+
 def test_no_toolkit_is_imported_before_its_model_is_passed():
     program = "import sys, cupy_rnnt.toolkits; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout

@@ -9,7 +9,7 @@ import pytest
 import sharded_step
 import torch
 from fusing import assert_same_tensors
-from sharded_step import CASES, ZERO_CASES, Own, gradients, model_of
+from sharded_step import CASES, READERS, ZERO_CASES, Own, gradients, model_of
 from test_trainer import assert_same_training, steady, trained, trainer_for
 
 from support import python_path
@@ -46,6 +46,13 @@ def test_the_first_fsdp_and_deepspeed(ranks, case):
     *_, lora = case
     for results in ranks:
         assert_same_tensors(results[case], gradients(model_of(lora), "TDT"))
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("sharder", [("both",), ("FSDP",), ("ZeRO", "Init")], ids=str)
+def test_logits_that_are_read_under_a_sharder(ranks, sharder, reader):
+    for results in ranks:
+        assert_same_tensors(results[(*sharder, reader)], gradients(model_of(reader), "TDT"))
 
 
 def test_trainer_accumulates_over_ranks_too(ranks, tmp_path):

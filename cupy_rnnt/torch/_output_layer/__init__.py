@@ -96,7 +96,7 @@ def _deferred_loss(logits: Deferred, transcripts: tuple[Any, ...], options: dict
     inputs, hidden = fused_inputs(logits), logits.form.hidden
     if inputs is None:
         return loss_of(with_values(logits), *transcripts, **options)
-    *model, adapter_weight, autocast = inputs
+    model, adapter_weight, autocast = inputs[:4], inputs.adapter_weight, inputs.autocast
     options = {**options, "activation": hidden.activation, "dropout": hidden.dropout, "seed": hidden.seed}
     with torch.autocast(inputs.encoder_out.device.type, autocast, enabled=autocast is not None):
         if adapter_weight is None:

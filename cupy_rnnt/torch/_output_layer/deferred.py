@@ -67,7 +67,7 @@ def defer(form: Form, function: Callable[..., Tensor], *operands: Any, view: Ten
         in_function = _private.in_autograd_function()
         kind = Deferred if in_function else Tensor
         make_blank = functools.partial(_private.without_memory, kind, form.shape, form.dtype, form.rows.device)
-        plain = Node.apply(call, make_blank, *map(_own, operands)) if view is None else view  # type: ignore[no-untyped-call]
+        plain = Node.apply(call, make_blank, *map(_own, operands)) if view is None else view
         with torch.enable_grad():
             tensor: Deferred = plain if isinstance(plain, Deferred) else _private.alias(plain, Deferred)
         tensor.plain, tensor.node, tensor.known = None if in_function else plain, tensor.grad_fn, None
@@ -129,7 +129,7 @@ def _apply(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return libraries.answer_sharder(name, args[0].form, _own(args[0]), *args[1:])
         if name == "_backward_hooks=":  # Autograd resets them when it gives a view a new node.
             return function(*args)
-        if name in _READS:
+        if name in _READS or (name == "grad_fn" and not args[0].requires_grad):
             return function(*map(_own, args), **kwargs)
         with own_graph():
             return _without_values(function, name, args, kwargs)

@@ -66,7 +66,7 @@ class Hidden:
     def dropped(self, values: Tensor, *, for_adapter: bool = False) -> Tensor:
         """Apply the fused loss's own mask, which ``_core/joiner.py`` describes: the joiner's, or then the adapter's."""
         assert self.seed is not None
-        joiner = Joiner(None, None, self.activation, self.dropout, self.adapter_dropout, self.seed % 2**64)
+        joiner: Any = Joiner(None, None, self.activation, self.dropout, self.adapter_dropout, self.seed % 2**64)
         b, t, u, h = np.indices(self.shape, sparse=True)
         u = u if self.band is None else self.band.cpu().numpy()[..., None]
         # PyTorch multiplies only signed words. Adding 2^31 to a key adds it to the product, and so keeps the order.

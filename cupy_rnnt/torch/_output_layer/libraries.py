@@ -24,7 +24,7 @@ _SHARDERS = ("torch.distributed.fsdp.", "torch.distributed.utils", _ZERO)
 _QUANTISED = "bitsandbytes.autograd._functions"
 _PLUMBING = ("cupy_rnnt.torch.", "torch._", "torch.overrides", "torch.nn.functional", "torch.autograd.function")
 SHARDERS_QUESTIONS = "requires_grad", "_base", "register_hook"
-FOUR_BIT = "bitsandbytes::gemm_4bit"
+FOUR_BIT = "bitsandbytes::gemm_4bit.default"
 
 
 def callers() -> Iterator[tuple[str, FrameType]]:
@@ -127,8 +127,8 @@ def add_zeros_bias(output: Any, bias: Any) -> Any:
 def _mark(input: Form, *_: Any) -> Form:
     """Give the mark tensors of its own to watch, so that backward meets marks in their order."""
     input.hidden.is_sharded = True
-    rows, *sides = (part.view_as(part) for part in (input.rows, *input.sides))
-    return input._replace(rows=rows, sides=tuple(sides))
+    rows, encoder_out, predictor_out = (part.view_as(part) for part in (input.rows, *input.sides))
+    return input._replace(rows=rows, sides=(encoder_out, predictor_out))
 
 
 def _by_kernel(kernel: Any, input: Form, *packed: Any, bias: Any = None, **options: Any) -> Form:

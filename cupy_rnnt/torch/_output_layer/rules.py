@@ -38,7 +38,7 @@ class Form(NamedTuple):
 
     hidden: Hidden
     rows: Tensor
-    sides: tuple[Tensor, ...]  # The hidden layer's encoder_out, perhaps without its last frames, and predictor_out.
+    sides: tuple[Tensor, Tensor]  # encoder_out, perhaps without its last frames, and predictor_out.
     dtype: torch.dtype
     products: frozenset[torch.dtype | None] = frozenset()  # The autocast type of each matrix product so far.
     is_hidden: bool = False  # The map is the identity.
