@@ -69,7 +69,8 @@ def recall(stages: Stages[Array], kept: Kept[Array], rows: Array, logits: Array)
     given = {name: device.address(buffer) for name, buffer in buffers.items()}
     words = classes * FLOAT_SIZES[dtype] // 4  # A half type has an even number of classes: see ``layer``.
     plan = plan_for(tuning.CURRENT, dtype, sum_type(dtype), classes)
-    stages.launch("recall", plan, device.stream(), kept.rows.shape, **given, count=count, words=words)
+    blocks = kept.rows.shape[0]
+    stages.launch("recall", plan, device.stream(), (blocks,), **given, count=count, words=words)
 
 
 def join(stages: Stages[Array], joiner: Joiner[Array], selection: Selection[Array], hidden: Array) -> None:

@@ -114,7 +114,7 @@ class Kernel:
         return value.tobytes()
 
     def _extent(self, what, sizes, limits):
-        if not isinstance(sizes, tuple) or not 1 <= len(sizes) <= 3:
+        if type(sizes) is not tuple or not 1 <= len(sizes) <= 3:  # CuPy refuses a subclass too, such as torch.Size.
             raise self._illegal(f"the {what} must be a tuple of 1 to 3 sizes, not {sizes!r}")
         padded = (*sizes, 1, 1)[:3]
         if not all(1 <= size <= limit for size, limit in zip(padded, limits, strict=True)):
