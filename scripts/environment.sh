@@ -81,12 +81,13 @@ install_toolkits() {
     touch "$stamp"
 }
 
-# A third environment, with the newest PyTorch. From here on, "python" is that environment's.
-install_newest() {
-    venv=$root/.venv/newest
+# Makes the environment .venv/$1, with the pins of requirements-test-$1.txt, and installs the other arguments into it.
+# From here on, "python" is that environment's.
+install_apart() {
+    venv=$root/.venv/$1
     python=$venv/bin/python
-    choose_pins requirements-test-newest.txt
-    install_once "${pinned[@]}" --editable '.[test,cuda13]'
+    choose_pins "requirements-test-$1.txt"
+    install_once "${pinned[@]}" "${@:2}"
 }
 
 # Runs pytest with the Python $1. In CI, a skipped test fails.

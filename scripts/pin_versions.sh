@@ -24,8 +24,8 @@ printf '%s\n' '.[test,align,examples,cuda13]' 'torch==2.14.1' fastrlock >"$work/
 } >"$work/main.txt"
 cp "$work/main.txt" requirements-test.txt
 
-# Writes the pins that another PyTorch needs in place of the main ones.
-pin_other_pytorch() {
+# Writes the pins that another environment needs in place of the main ones.
+pin_apart() {
     local file=$1 purpose=$2 oldest_python=$3 requirements=("${@:4}")
     cat requirements-test.txt "$file" >"$work/both.txt"
     printf '%s\n' "${requirements[@]}" >"$work/other.in"
@@ -36,6 +36,8 @@ pin_other_pytorch() {
     } >"$work/other.txt"
     cp "$work/other.txt" "$file"
 }
-pin_other_pytorch requirements-test-newest.txt "The newest PyTorch" 3.11 torch==2.16.0
-pin_other_pytorch requirements-test-cuda12.txt "The last PyTorch for CUDA 12" 3.10 \
+pin_apart requirements-test-newest.txt "The newest PyTorch" 3.11 torch==2.16.0
+pin_apart requirements-test-cuda12.txt "The last PyTorch for CUDA 12" 3.10 \
     torch==2.10.0 torchaudio==2.10.0 '.[cuda12]'
+pin_apart requirements-test-cupy.txt "CuPy alone, with the newest CUDA" 3.11 \
+    nvidia-cublas==13.11.0.59 nvidia-cuda-nvrtc==13.5.79 nvidia-cuda-runtime==13.5.76
