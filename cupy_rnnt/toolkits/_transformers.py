@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -126,19 +127,26 @@ class Model(Mixin):
 
     accepts_loss_kwargs = _accumulation.Declined()
 
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        replica.trainer_step = _accumulation.step_of_replica()
+        return replica
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(super().forward).bind(*args, **kwargs).arguments if args else kwargs
         if given.get("labels") is None:
             return _with_logits(super().forward(*args, **kwargs), with_values)
         _fuse_parts(self)
-        if _joint_of(self) is Joint:
-            output = super().forward(*args, **kwargs)
-        else:
-            token = _REDUCTION.set(kwargs.get("reduction"))
-            try:
+        step = vars(self).get("trainer_step")
+        with _accumulation.within(step) if step else contextlib.nullcontext():
+            if _joint_of(self) is Joint:
                 output = super().forward(*args, **kwargs)
-            finally:
-                _REDUCTION.reset(token)
+            else:
+                token = _REDUCTION.set(kwargs.get("reduction"))
+                try:
+                    output = super().forward(*args, **kwargs)
+                finally:
+                    _REDUCTION.reset(token)
         # In evaluation they stay, and cost nothing unless a metric reads them.
         return _with_logits(output, lambda _: None) if self.training or torch.is_grad_enabled() else output
 
