@@ -21,6 +21,7 @@ from cupy_rnnt.torch._unfused import Unfusable
 _UTILITIES = importlib.import_module("nemo.utils.model_utils")
 _LOSSES = importlib.import_module("nemo.collections.asr.losses.rnnt")
 _BATCH = "encoder_outputs", "decoder_outputs", "encoder_lengths", "transcripts", "transcript_lengths"
+_RESTORED = "default", "warprnnt_numba", "tdt", "multiblank_rnnt"  # The losses with options that NeMo itself has.
 
 
 class LossWarning(UserWarning):
@@ -52,14 +53,19 @@ def _fuse_parts(model: Any) -> None:
 
 
 def _has_lost_its_loss(model: Any) -> bool:
-    """Whether an earlier ``change_vocabulary`` left a loss that cannot be meant for this joint's extra outputs."""
+    """Whether the loss is one that ``change_vocabulary`` builds: the default, or the configured one half built."""
     require_attributes(model, "loss", "joint")
-    name = (model.cfg.get("loss") or {}).get("loss_name")
-    if name not in ("tdt", "multiblank_rnnt") or not getattr(model.joint, "num_extra_outputs", 0):
+    require_attributes(model.loss, "_loss")
+    name, options = model.extract_rnnt_loss_cfg(model.cfg.get("loss"))
+    if (
+        name not in _RESTORED
+        or model.loss.reduction != "mean_batch"
+        or not hasattr(model.joint, "num_classes_with_blank")
+    ):
         return False
-    inner = getattr(model.loss, "_loss", None)
-    is_last = getattr(inner, "blank", None) == model.joint.num_classes_with_blank - 1
-    return is_last and (name == "tdt" or not hasattr(inner, "big_blank_durations"))
+    last = model.joint.num_classes_with_blank - 1
+    rebuilt = (_LOSSES.RNNTLoss(last, "mean_batch", *choice) for choice in ((name, options), ()))
+    return _settings(model.loss) in map(_settings, rebuilt)
 
 
 def _restore_loss(model: Any) -> None:

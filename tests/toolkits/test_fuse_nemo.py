@@ -297,6 +297,20 @@ def test_a_batch_is_one_fused_call(change, calls):
     torch.testing.assert_close(fused.state_dict(), plain.state_dict())
 
 
+def test_kept_logits_of_each_sub_batch_have_the_mask_of_the_one_fused_call():
+    model, kept = fuse(build({"joint": {"fused_batch_size": 1, "jointnet": {"dropout": 0.5}}}, fuse_loss_wer=True)), []
+    model.joint.joint_net[-1].register_forward_hook(lambda *given: kept.append(given[-1]))
+    model.loss.register_forward_hook(lambda *given: kept.append(given[2]["log_probs"]), with_kwargs=True)
+    actual = outcome(model, step)
+    *parts, joined = (logits for logits in kept if logits.dim() == 4 and min(logits.shape[1:3]) > 1)
+    losses = []
+    for row, (logits, labels, count) in enumerate(zip(parts, *BATCH[2:], strict=True)):
+        lengths = {"input_lengths": torch.tensor([logits.shape[1]]), "target_lengths": count[None]}
+        losses.append(build().loss(log_probs=logits.log_softmax(-1), targets=labels[None, :count], **lengths))
+        torch.testing.assert_close(joined[row, : logits.shape[1], : count + 1], logits[0].log_softmax(-1))
+    assert not actual.made_lattice and actual.loss.item() == pytest.approx(sum(losses).item() / 3, rel=1e-5)
+
+
 def test_stored_logits_keep_nemos_sub_batches():
     def normalised(head):
         head.register_forward_pre_hook(lambda _, given: given[0] / given[0].max())
@@ -413,6 +427,28 @@ def test_a_new_vocabulary_keeps_the_configured_loss(cls, fuse_first, fuse_loss_w
         fuse(model)
     new.load_state_dict(model.state_dict())
     assert_same_step(model, with_loss(new, TDTLossPytorch(14, DURATIONS, None, sigma=0.05)), step)
+
+
+@pytest.mark.parametrize("cls", [EncDecRNNTModel, models.EncDecRNNTBPEModel])
+def test_a_vocabulary_that_was_changed_first_keeps_fastemit_and_the_reduction(cls, tokenizers):
+    change = {"loss": {"warprnnt_numba_kwargs": {"fastemit_lambda": 0.1}}, "rnnt_reduction": "sum"}
+    if cls is EncDecRNNTModel:
+        vocabulary = [list(" abcdefghijklm")]
+        model, new = build(change), build(change, {"labels": vocabulary[0]})
+    else:
+        vocabulary = tokenizers[1], "bpe"
+        model, new = (build_bpe(cls, tokenizer, change) for tokenizer in tokenizers)
+    model.change_vocabulary(*vocabulary)
+    with pytest.warns(UserWarning, match="dropped the configured loss.*reduction 'sum'.*fastemit_lambda"):
+        fuse(model)
+    new.load_state_dict(model.state_dict())
+    assert_same_step(model, new, step)
+
+
+def test_a_loss_that_the_user_has_set_is_kept():
+    model = build({"rnnt_reduction": "sum"})
+    model.loss = nemo_losses.RNNTLoss(BLANK, loss_kwargs={"fastemit_lambda": 0.3})
+    assert (fuse(model).loss.reduction, model.loss._loss.fastemit_lambda) == ("mean_batch", 0.3)
 
 
 @pytest.fixture(scope="module")
