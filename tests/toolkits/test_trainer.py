@@ -1,11 +1,15 @@
 """A fused model under transformers' ``Trainer``: accumulation, evaluation, and the recipe of docs/toolkits.md."""
 
+import concurrent.futures
 import copy
 import functools
+import itertools
+import json
 import re
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
 from fusing import LatticeWatch, assert_same_tensors
@@ -105,6 +109,50 @@ def test_accumulation_under_a_trainer_that_calls_the_model_itself(tmp_path):
 
 
 @pytest.mark.on_device
+class OwnSteps(transformers.Trainer):
+    """It calls neither of the methods that it overrides."""
+
+    def get_batch_samples(self, batches, count, device):
+        return list(itertools.islice(batches, count)), None
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**self._prepare_inputs(inputs)).loss / self.current_gradient_accumulation_steps
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+def test_accumulation_under_a_trainer_with_steps_of_its_own(tmp_path):
+    trainer = trainer_for(fuse(steady("RNNT")), "RNNT", tmp_path, 3, 2)
+    trainer.__class__ = OwnSteps
+    assert_same_training(trained(trainer), trained(trainer_for(steady("RNNT"), "RNNT", tmp_path)))
+    assert not {"training_step", "get_batch_samples"} & vars(trainer).keys()
+
+
+def on_three_replicas(parallel, **inputs):
+    """What ``DataParallel.forward`` does, with no GPUs to copy the parameters to."""
+
+    def replica_of(module):
+        replica = module._replicate_for_data_parallel()
+        replica._modules = {
+            name: None if child is None else replica_of(child) for name, child in module._modules.items()
+        }
+        vars(replica).update({name: p if p is None else p.view_as(p) for name, p in module._parameters.items()})
+        return replica
+
+    parts = [dict(zip(inputs, part, strict=True)) for part in zip(*(t.chunk(3) for t in inputs.values()), strict=True)]
+    replicas = [replica_of(parallel.module) for _ in parts]
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return {"loss": torch.stack(list(pool.map(lambda replica, part: replica(**part).loss, replicas, parts)))}
+
+
+@pytest.mark.parametrize(("size", "accumulated"), [(2, 1), (1, 2)], ids=["two replicas", "three, then one"])
+def test_the_replicas_of_data_parallel_give_the_larger_batch(size, accumulated, tmp_path, monkeypatch):
+    expected = trained(trainer_for(steady("RNNT"), "RNNT", tmp_path))
+    monkeypatch.setattr(torch.nn.DataParallel, "forward", on_three_replicas)
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 3)
+    assert_same_training(trained(trainer_for(fuse(steady("RNNT")), "RNNT", tmp_path, size, accumulated)), expected)
+
+
 @pytest.mark.parametrize("kind", ["RNNT", "TDT"])
 def test_evaluation_makes_the_logits_only_for_a_metric(kind, tmp_path):
     fused, plain = fuse(steady(kind, with_lora)), steady(kind, with_lora)
@@ -120,20 +168,28 @@ def test_evaluation_makes_the_logits_only_for_a_metric(kind, tmp_path):
     assert [loss, *map(ours.get, names)] == pytest.approx([theirs["eval_loss"], *map(theirs.get, names)], rel=1e-5)
 
 
+@pytest.mark.filterwarnings("error:.*deprecated.*(v6|transformers)")
 def test_the_recipe_resumes_the_model_that_it_evaluated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_with_processor(parakeet("TDT"), tmp_path / "nvidia" / "parakeet-tdt-0.6b-v3")
     page = (ROOT / "docs" / "toolkits.md").read_text(encoding="utf-8")
     recipe = re.search("## transformers.*?```py(.*?)```", page, re.DOTALL)[1]
     texts = ["one", "two three", "four five six", "seven one"] * 5
-    clips = [
-        {"audio": np.sin(np.arange(2000 + 100 * n) * (1 + n % 4) / 5), "text": text} for n, text in enumerate(texts)
-    ]
-    first, second = ({"train_set": clips, "eval_set": clips[:6]} for _ in range(2))
+    (folder := tmp_path / "data").mkdir()
+    talk = np.concatenate([np.sin(np.arange(4410) * (1 + n % 4) / 7) for n in range(len(texts))])
+    soundfile.write(folder / "talk.wav", np.stack([talk, talk], 1), 22050)
+    soundfile.write(folder / "one.flac", talk[:4410], 22050)
+    # As align_recording.py writes them, and as the examples' shortest line.
+    spans = [{"offset": n / 5, "duration": 0.12 + n / 300, "text": text, "score": -0.1} for n, text in enumerate(texts)]
+    lines = [json.dumps({"audio_filepath": str(folder / "talk.wav"), **span}) for span in spans]
+    (folder / "train.jsonl").write_text("\n".join(lines) + "\n\n")
+    (folder / "dev.jsonl").write_text("\n".join([*lines[1:6], '{"audio_filepath": "one.flac", "text": "one"}']))
+    first, second = {}, {}
     with LatticeWatch() as watch:
         exec(recipe, first)
     assert not watch.seen
     losses = [entry["eval_loss"] for entry in first["trainer"].state.log_history if "eval_loss" in entry]
+    assert len(first["samples_of"](first["trainer"].train_dataset[3])) == pytest.approx(0.13 * 16000, abs=2)
     assert len(losses) == 3 and losses[2] < losses[0]
 
     exec(recipe, second)  # It finds the last checkpoint, and has nothing left to do.
