@@ -58,6 +58,12 @@ def _joint_needed_bytes(backend: Backend[Array, Lattice], problem: Problem) -> i
     return search.rough_bytes(problem) if problem.options.piece_frames else fused.needed_bytes(backend, problem)
 
 
+def _joint_advice(problem: Problem) -> str:
+    if problem.options.piece_frames:
+        return "This is the search's rough path, which spans a whole utterance, however small the pieces are."
+    return "With piece_frames, such as 256, the search is in pieces, and its memory grows only with the length."
+
+
 def _joint_paths(backend: Backend[Array, Lattice], problem: Problem, buffers: Buffers[Array]) -> None:
     if problem.options.piece_frames:
         _search(backend, problem, buffers)
@@ -102,10 +108,12 @@ JOINT_PATHS: Operation[Problem] = replace(
     results=path_results,
     run=_joint_paths,
     needed_bytes=_joint_needed_bytes,
-    advice="With piece_frames, such as 256, the search is in pieces, and its memory grows only with the length.",
+    advice=_joint_advice,
     returns_lists=False,
 )
-_LAST_PIECES = replace(JOINT_PATHS, results=piece_results, advice="These are pieces: a smaller piece_frames helps too.")
+_LAST_PIECES = replace(
+    JOINT_PATHS, results=piece_results, advice=lambda _: "These are pieces: a smaller piece_frames helps too."
+)
 _INNER_PIECES = replace(
     _LAST_PIECES, describe=lambda specs, options: JOINT_PATHS.describe(specs, options)._replace(open_end=True)
 )

@@ -58,7 +58,7 @@ class Operation(Generic[Described]):
     results: Callable[[Described], Specs]
     run: Run[Described]
     needed_bytes: Needs | None = None  # About the least memory beyond the inputs. A backward pass needs its results.
-    advice: str = ""  # A way out of a lack of memory, beside those that every operation has.
+    advice: Callable[[Described], str] | None = None  # A way out of a lack of memory, beside the usual ones.
     backward: Operation[Any] | None = None
     on_host: tuple[str, ...] = ()  # Inputs and results that stay in the host's memory, whatever the device.
     waits: Literal["never", "to check", "always"] = "to check"  # For a GPU. Packed rows always make it wait.
@@ -108,7 +108,7 @@ def execute(
 def explained_lack(
     error: Exception, operation: Operation[Any], backend: Backend[Array, Lattice], problem: Any
 ) -> Exception:
-    advice = f"{limits.WAY_OUT} {operation.advice}".strip()
+    advice = f"{limits.WAY_OUT} {operation.advice(problem)}" if operation.advice else limits.WAY_OUT
     if isinstance(error, limits.TooLarge):
         return limits.refusal(problem, error, advice)
     if operation.needed_bytes is None:

@@ -116,6 +116,12 @@ def test_the_long_aligners_refuse_at_once_what_even_they_cannot_hold(monkeypatch
     assert "T = 1000000 and U = 200000" in refusal(lambda: call(cupy_rnnt, name, 10**6, 200000, **LONG_CALLS[name]))
 
 
+def test_a_search_that_cannot_fit_is_not_told_to_search(monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda: 1e7)
+    message = refusal(lambda: call(cupy_rnnt, "joint_rnnt_align", 10**6, 200000, piece_frames=256))
+    assert "cut long recordings" in message and "rough path" in message and "piece_frames" not in message
+
+
 def test_a_piece_that_cannot_fit_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "available", lambda: 1e8)
     assert "smaller piece_frames" in refusal(lambda: call(cupy_rnnt, "joint_rnnt_align", 9000, 2000, piece_frames=9000))
