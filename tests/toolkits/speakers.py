@@ -1,15 +1,19 @@
-"""Tiny transducers of transformers with their processors: random ones, and one that is wired to hear a code."""
+"""Tiny models of transformers with their processors: random ones, and two that are wired to hear a code."""
 
 import functools
+import json
 
 import numpy as np
+import sentencepiece
 import torch
 import transformers
 from parakeets import KINDS
 from vocabularies import converted, sentencepiece_model
 
+from cupy_rnnt.toolkits._aligner.transformers import Ctc, Transducer
 from support.device import DEVICE
 
+SPLITTER = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
 FRAME = 1280
 MUMBLE = 127  # A level at which every class is as likely.
 ENCODER = {
@@ -44,13 +48,63 @@ def transducer(kind, encoder=None, **options):
     return model(made).to(DEVICE).eval(), processor(features, tokenizer())
 
 
+def parakeet_ctc():
+    torch.manual_seed(0)
+    encoder = transformers.ParakeetEncoderConfig(**ENCODER)
+    size = len(tokenizer())
+    config = transformers.ParakeetCTCConfig(encoder_config=encoder, vocab_size=size, pad_token_id=size - 1)
+    processor = transformers.ParakeetProcessor(transformers.ParakeetFeatureExtractor(feature_size=16), tokenizer())
+    return transformers.ParakeetForCTC(config).to(DEVICE).eval(), processor
+
+
+def wav2vec2(folder, letters, family="Wav2Vec2"):
+    """``letters`` is the alphabet. For MMS it is a dict, with one for each language."""
+
+    def labels(alphabet):
+        return {piece: label for label, piece in enumerate(["<pad>", "<s>", "</s>", "<unk>", "|", *alphabet])}
+
+    torch.manual_seed(0)
+    is_mms = isinstance(letters, dict)
+    vocabulary = {name: labels(alphabet) for name, alphabet in letters.items()} if is_mms else labels(letters)
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    own = transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json", target_lang=next(iter(letters)) if is_mms else None)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    adapters = {"adapter_attn_dim": 4, "do_stable_layer_norm": True, "feat_extract_norm": "layer"} if is_mms else {}
+    config = getattr(transformers, f"{family}Config")(
+        **sizes, **adapters, conv_dim=[4] * 7, vocab_size=len(own.encoder), initializer_range=0.5
+    )
+    features = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=is_mms)
+    model = getattr(transformers, f"{family}ForCTC")(config)
+    return model.to(DEVICE).eval(), transformers.Wav2Vec2Processor(features, own)
+
+
+def spoken(words, labels):
+    """Add the words to a recording's labels, and return their times."""
+    times = []
+    for word in words:
+        start = len(labels)
+        labels += SPLITTER.encode(word)
+        times.append((0.08 * start, 0.08 * len(labels)))
+        labels += [0]
+    return times
+
+
 def coded(labels):
     """A frame for each label, at a level that names it. 0 is silence."""
     return np.repeat(np.array(labels, np.float32) / 128, FRAME)
 
 
-def decoder_of_levels(monkeypatch):
-    """A TDT that is sure of the label whose level it hears. Only its encoder is a double."""
+def levels(samples):
+    """One-hot frames [1, T, classes], in which the last class is the blank."""
+    heard, classes = (128 * samples[FRAME // 4 :: FRAME]).round().long(), len(tokenizer())
+    return (torch.where(heard == 0, classes - 1, heard)[None, :, None] == torch.arange(classes)).float().to(DEVICE)
+
+
+def decoder_of_levels(monkeypatch, kind="TDT", encode=levels):
+    """A model that is sure of the label whose level it hears. Only its encoder is a double."""
+    if kind == "CTC":
+        monkeypatch.setattr(Ctc, "encode", lambda _, samples: 9 * encode(samples))
+        return parakeet_ctc()
     classes = len(tokenizer())
     model, processor = transducer("TDT", decoder_hidden_size=classes, durations=[0, 1])
     with torch.no_grad():
@@ -58,10 +112,5 @@ def decoder_of_levels(monkeypatch):
             parameter.zero_()
         model.joint.head.weight.copy_(9 * torch.eye(classes + 2, classes))
         model.joint.head.bias[-1] = 2
-
-    def encode(self, samples):
-        heard = (128 * samples[FRAME // 2 :: FRAME]).round().long()
-        return (torch.where(heard == 0, classes - 1, heard)[None, :, None] == torch.arange(classes)).float().to(DEVICE)
-
-    monkeypatch.setattr("cupy_rnnt.toolkits._aligner.transformers.Transducer.encode", encode)
+    monkeypatch.setattr(Transducer, "encode", lambda _, samples: encode(samples))
     return model, processor

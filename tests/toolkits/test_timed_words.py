@@ -3,22 +3,31 @@
 import math
 import random
 
+import accelerate
 import numpy as np
 import pytest
-import sentencepiece
 import soxr
 import torch
 from parakeets import KINDS, with_lora
-from speakers import MUMBLE, coded, decoder_of_levels, transducer
-from timing import PLAIN, SAMPLES, TEXT, assert_follow_the_logits, assert_left_alone
-from vocabularies import ENGLISH, sentencepiece_model
+from speakers import (
+    MUMBLE,
+    SPLITTER,
+    coded,
+    decoder_of_levels,
+    levels,
+    parakeet_ctc,
+    spoken,
+    tokenizer,
+    transducer,
+    wav2vec2,
+)
+from timing import PLAIN, SAMPLES, TEXT, assert_follow_ctc, assert_follow_the_logits, assert_left_alone
+from vocabularies import ENGLISH
 
 from cupy_rnnt import TDT
 from cupy_rnnt.toolkits import align, fuse
 from cupy_rnnt.toolkits._aligner.recording import chunks_of, encode_chunk, read_recording
 from cupy_rnnt.toolkits._aligner.transformers import Transducer
-
-SPLITTER = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
 
 
 def assert_as_its_logits(words, model, processor, **prompt):
@@ -40,6 +49,80 @@ def test_words_get_the_times_and_scores_of_the_models_own_logits(kind, lora):
     words = align(model, SAMPLES, TEXT, processor)
     assert_as_its_logits(words, model, processor)
     assert align(fuse(model), SAMPLES, TEXT, processor) == words
+
+
+@pytest.mark.on_device
+@pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])
+def test_parakeets_ctc_gets_the_times_and_scores_of_its_own_logits(lora):
+    model, processor = parakeet_ctc()
+    model = with_lora(model).eval() if lora else model
+    with torch.no_grad():
+        logits = model(**processor(SAMPLES, sampling_rate=16000).to(model.device)).logits[:, :38]
+    words, labels = (
+        align(model, SAMPLES, "Don\u2019t stop, she said", processor),
+        SPLITTER.encode("Don't stop, she said"),
+    )
+    assert_follow_ctc(words, logits, labels, SPLITTER.id_to_piece(labels), 0.08, model.config.pad_token_id)
+
+
+@pytest.mark.parametrize(
+    ("family", "letters", "spelled"),
+    [
+        ("Wav2Vec2", "ABCDE'", "ABE'D BAD CAB"),
+        ("Hubert", "abcde", "abed bad cab"),
+        ("Wav2Vec2", {"fra": "abcdeé'", "eng": "edcba"}, "abé'd bad cab"),
+    ],
+    ids=["wav2vec2", "HuBERT", "MMS"],
+)
+def test_ctc_models_of_letters_get_the_times_and_scores_of_their_own_logits(tmp_path, family, letters, spelled):
+    model, processor = wav2vec2(tmp_path, letters, family)
+    words = align(model, SAMPLES, "\u201cAbé\u2019d, b|ad CAB!\u201d", processor)
+    assert " ".join(word.spelling for word in words) == spelled
+    with torch.no_grad():
+        logits = model(**processor(SAMPLES, sampling_rate=16000, return_tensors="pt").to(model.device)).logits
+    assert_follow_ctc(words, logits, processor.tokenizer.encode(spelled), spelled, 0.02, blank=0)
+    if isinstance(letters, dict):
+        assert align(model, SAMPLES, "Abé'd bad cab", processor, language="fra")[0][1:4] == words[0][1:4]
+        with pytest.raises(ValueError, match=r"set to the language 'fra'.*load_adapter\('eng'\)"):
+            align(model, SAMPLES, "bad", processor, language="eng")
+
+
+@pytest.mark.parametrize("offloaded", ["encoder", "everything"])
+@pytest.mark.parametrize("make", [lambda: transducer("TDT"), parakeet_ctc], ids=["TDT", "CTC"])
+def test_a_model_whose_weights_are_offloaded(tmp_path, make, offloaded):
+    model, processor = make()
+    expected = align(model.cpu(), SAMPLES, TEXT, processor)
+    places = {name: "disk" if offloaded in (name, "everything") else "cpu" for name, _ in model.named_children()}
+    model = accelerate.dispatch_model(model, places, main_device="cpu", offload_dir=tmp_path)
+    assert model.device.type == "meta" and align(model, SAMPLES, TEXT, processor) == expected
+
+
+def test_the_predictor_is_never_given_more_steps_than_cudnn_takes():
+    model, processor = transducer("TDT")
+    labels, steps = torch.randint(1, 50, (1, 66000), generator=torch.Generator().manual_seed(0)), []
+    own = Transducer(model.cpu(), processor, None)
+    with torch.no_grad():
+        whole = own.predict(labels)
+        model.decoder.lstm.register_forward_pre_hook(lambda _, inputs: steps.append(inputs[0].shape[1]))
+        torch.testing.assert_close(own._predict_in_blocks(labels), whole)
+    assert max(steps) < 65536
+
+
+@pytest.mark.parametrize("kind", ["RNNT", "TDT"])
+def test_decoding_is_the_toolkits_own(monkeypatch, kind):
+    monkeypatch.setattr("cupy_rnnt.toolkits._aligner.transducer._CLIP_CONTEXT", 400)
+    model, processor = transducer(kind, **({"durations": [0, 1, 2, 3]} if kind == "TDT" else {}))
+    blank, own = model.config.blank_token_id, Transducer(model, processor, None)
+    model.generation_config.decoder_start_token_id = blank
+    model.generation_config.suppress_tokens = list(range(blank + 1, model.joint.head.out_features)) or None
+    with torch.no_grad():
+        for parameter in (*model.decoder.parameters(), model.joint.head.weight):
+            torch.nn.init.normal_(parameter, std=0.6)
+        model.joint.head.bias[blank] = 6 if kind == "RNNT" else 2
+        _, heard = own.decode_clips([own.encode(torch.tensor(clip)) for clip in (SAMPLES[9000:], SAMPLES)])
+    batch = processor(SAMPLES, sampling_rate=16000).to(model.device)
+    theirs = model.generate(**batch, return_dict_in_generate=True).sequences[0].tolist()
+    assert len(heard) > 10 and [one.label for one in heard] == [label for label in theirs if label != blank]
 
 
 def test_a_joiner_that_peft_has_copied():
@@ -85,19 +168,14 @@ def hear(monkeypatch):
     return lambda samples, text, **options: align(model, samples, text, processor, **options)
 
 
-def spoken(words, labels):
-    """Add the words to a recording's labels, and return their times."""
-    times = []
-    for word in words:
-        start = len(labels)
-        labels += SPLITTER.encode(word)
-        times.append((0.08 * start, 0.08 * len(labels)))
-        labels += [0]
-    return times
+@pytest.fixture(params=["TDT", "CTC"])
+def hear_either(monkeypatch, request):
+    model, processor = decoder_of_levels(monkeypatch, request.param)
+    return lambda samples, text: align(model, samples, text, processor)
 
 
 @pytest.mark.on_device
-def test_minutes_with_an_intro_missing_speech_unspoken_text_and_a_wrong_word(hear):
+def test_minutes_with_an_intro_missing_speech_unspoken_text_and_a_wrong_word(hear_either):
     rng, labels, text, truth = random.Random(0), [], [], []
     vocabulary = [word for word in ENGLISH.split() if word.isalpha()]
     for part in ("missing", "right", "unspoken", "right", "silence", "right", "missing", "right", "unspoken"):
@@ -109,8 +187,8 @@ def test_minutes_with_an_intro_missing_speech_unspoken_text_and_a_wrong_word(hea
         else:
             text += words
             truth += [None] * len(words) if part == "unspoken" else spoken(words, labels)
-    text[30] = "777"
-    words = hear(coded(labels), " ".join(text))
+    text[30] = "787"
+    words = hear_either(coded(labels), " ".join(text))
 
     assert len(labels) * 0.08 > 120 and [word.text for word in words] == text
     assert [word.spoken for word in words] == [times is not None for times in truth]
@@ -121,13 +199,13 @@ def test_minutes_with_an_intro_missing_speech_unspoken_text_and_a_wrong_word(hea
 
 
 @pytest.mark.parametrize(("before", "after"), [(200, 0), (0, 200), (300, 300)])
-def test_a_long_unspoken_passage_drags_no_words_to_a_frame_that_suits_it(hear, before, after):
+def test_a_long_unspoken_passage_drags_no_words_to_a_frame_that_suits_it(hear_either, before, after):
     first, second = ["The", "quick", "brown", "fox"], ["jumps", "over", "the", "lazy", "dog"]
     labels = []
     times = spoken(first, labels)
     labels += [MUMBLE]
     times += spoken(second, labels)
-    words = hear(coded(labels), " ".join(["489"] * before + first + second + ["67"] * after))
+    words = hear_either(coded(labels), " ".join(["489"] * before + first + second + ["67"] * after))
     assert [word.spoken for word in words] == [False] * before + [True] * 9 + [False] * after
     np.testing.assert_allclose([(word.start, word.end) for word in words[before : before + 9]], times, atol=0.081)
 
@@ -137,6 +215,90 @@ def test_a_word_that_was_heard_in_part_stays_whole_beside_an_unspoken_passage(he
     times = spoken(["jumps", "over", "the", "lazy", "dog"], labels)
     words = hear(coded(labels + [0] * 100), "489 " * 20 + "bumps over the lazy dot" + " 67" * 20)
     np.testing.assert_allclose([(word.start, word.end) for word in words[20:25]], times, atol=0.17)
+
+
+def test_a_word_that_is_heard_only_in_a_short_cut_is_found(monkeypatch):
+    """Parakeet misses a word between two long silences."""
+
+    def encode(samples):
+        return levels(samples if (samples != 0).float().mean() > 0.05 else 0 * samples)
+
+    model, processor = decoder_of_levels(monkeypatch, encode=encode)
+    text, labels, times = [FOX, "dog.", DOG], [], []
+    for part in text:
+        times += spoken(part.split(), labels)
+        labels += [0] * 370
+    words = align(model, coded(labels), " ".join(text), processor)
+    np.testing.assert_allclose([word.start for word in words], [start for start, _ in times], atol=1e-5)
+    assert all(word.spoken and word.score > -0.1 for word in words)
+
+
+def test_a_language_tag_that_the_model_emits_is_on_the_path(monkeypatch):
+    tag = tokenizer().convert_tokens_to_ids("<en-US>")
+    model, processor = decoder_of_levels(monkeypatch)
+    shown, labels = [], []
+    model.decoder.register_forward_pre_hook(lambda _, inputs: shown.append(inputs[0][0, 1:].tolist()))
+    times = spoken(["the", "fox."], labels)
+    labels += [tag, 0]
+    times += spoken(["The", "dog"], labels)
+    words = align(model, coded(labels), "the fox. The dog", processor)
+    assert shown[-1] == [label for label in labels if label]
+    assert [word.spelling for word in words] == ["the", "fox.", "The", "dog"] and words[1].end < times[1][1]
+    np.testing.assert_allclose([word.start for word in words], [start for start, _ in times], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "aside",
+    [
+        "[00:00:01]",
+        "00:01:02,500",
+        "ANNA:",
+        "The dog:",
+        "Speaker 2  0:07\n",
+        "Speaker 2  0:07",
+        "Dr. Anna Smith (01:07):",
+        "[00:07] SPEAKER_01: (LAUGHTER),",
+        "ANNA\n",
+        "[inaudible 00:01:02]",
+        "<NOISE>",
+        "(the dog\nsaid)",
+    ],
+)
+def test_an_aside_that_is_not_spoken_changes_nothing(hear_either, aside):
+    labels = []
+    spoken(f"{OTHER} {OTHER}".split(), labels)  # An intro that the text lacks.
+    spoken(f"{FOX} {DOG}".split(), labels)
+    clean = hear_either(coded(labels), f"{FOX}\n{DOG}")
+    text = f"{aside} {FOX}\r\n{aside} {DOG}"
+    words = hear_either(coded(labels), text)
+    assert [word.text for word in words] == text.split()
+    assert [word._replace(offset=0) for word in words if word.spoken] == [word._replace(offset=0) for word in clean]
+    assert all(word.start == word.end and not word.spelling for word in words if not word.spoken)
+    times = [time for word in words for time in (word.start, word.end)]
+    assert times == sorted(times)
+
+
+@pytest.mark.parametrize(
+    ("said", "text", "unspoken"),
+    [
+        ("fox the lazy dog jumps", "fox (the lazy dog) jumps [dog]", "[dog]"),
+        ("fox the hazy dog jumps", "fox [quick] (the lazy dog) jumps", "[quick]"),
+        ("she said stop Is it 12 30", "she said: stop\nANNA: Is it 12:30", "ANNA:"),
+        ("fox one two jumps", "fox (12) jumps (34)", "(34)"),
+        ("The fox jumps", "The: The fox jumps", "The:"),
+        ("the fox jumps", "[00:01]the fox[12] jumps", "[00:01] [12]"),
+        ("fox one two jumps", "fox\n0:07 jumps", "0:07"),
+        ("the the fox", "the (the) fox", ""),
+        ("the fox", "(the fox)", ""),
+    ],
+)
+def test_the_audio_decides_which_asides_are_spoken(hear_either, said, text, unspoken):
+    labels = [0] * 5
+    spoken(said.split(), labels)
+    words = hear_either(coded(labels), text)
+    assert " ".join(word.text for word in words if word.start == word.end) == unspoken
+    assert all(word.spoken == bool(word.spelling) == (word.start < word.end) for word in words)
+    assert all(text.startswith(word.text, word.offset) for word in words)
 
 
 FOX, DOG = "The quick brown fox jumps", "over the lazy dog, she said"
@@ -193,10 +355,12 @@ def test_a_word_without_labels_stays_with_its_sentence(hear, text, opens):
         (lambda x: (x * 128 + 128).astype(np.uint8), None),
         (lambda x: np.stack([2 * x, 0 * x]), None),
         (lambda x: np.stack([0 * x, 2 * x], 1), None),
+        (lambda x: np.stack([x, -x], 1), None),
+        (lambda x: (np.stack([-0.9 * x, x]) * 128 + 128).astype(np.uint8), None),
         (lambda x: x[::2], 8000),
         (lambda x: soxr.resample(np.stack([x, x], 1), 16000, 44100), 44100),
     ],
-    ids=["list", "tensor", "bfloat16", "int16", "uint8", "channels first", "channels last", "8 kHz", "44.1 kHz"],
+    ids=["list", "tensor", "bfloat16", "int16", "uint8", "[2, n]", "[n, 2]", "cancel", "nearly", "8 kHz", "44.1 kHz"],
 )
 def test_every_form_of_audio_gives_the_same_times(hear, change, rate):
     labels = [0] * 450
@@ -216,6 +380,13 @@ def test_words_that_the_model_cannot_write_get_the_time_between_their_neighbours
     np.testing.assert_allclose([word.start for word in words], expected, atol=1e-5)
     assert words[-1].end == pytest.approx(dog[1] + 1.5)
     assert [word.score for word in words if word.text not in ("fox", "dog")] == [-math.inf, 0, *[-math.inf] * 3]
+
+
+def test_ctc_takes_more_text_than_it_has_frames(monkeypatch):
+    model, processor = decoder_of_levels(monkeypatch, "CTC")
+    words = align(model, np.zeros(16000), "The well-known dog. " * 50, processor)
+    times = [time for word in words for time in (word.start, word.end)]
+    assert len(words) == 150 and not any(word.spoken for word in words) and times == sorted(times) and times[-1] <= 1
 
 
 def test_silence_and_texts_without_words(hear):
@@ -253,14 +424,14 @@ def test_progress_shows_on_long_work_only(hear, capsys):
     assert all(text in shown for text in ("encoding: 100%", "decoding: 100%", "aligning: 100%"))
 
 
-def test_matching_text_is_aligned_in_stretches_that_change_no_time(hear, monkeypatch, capsys):
-    monkeypatch.setattr("cupy_rnnt.toolkits._aligner.stretches._REST_FRAMES", 300)
+def test_matching_text_is_aligned_in_sections_that_change_no_time(hear, monkeypatch, capsys):
+    monkeypatch.setattr("cupy_rnnt.toolkits._aligner.sections._REST_FRAMES", 300)
     text, labels = random.Random(0).choices([word for word in ENGLISH.split() if word.isalpha()], k=220), []
     times = spoken(text, labels)
     words = hear(coded(labels), " ".join(text))
     np.testing.assert_allclose([(word.start, word.end) for word in words], times, atol=0.081)
-    stretches = math.ceil(len(labels) / 300)
-    assert stretches > 2 and f"| {stretches}/{stretches} " in capsys.readouterr().err.rpartition("aligning")[-1]
+    sections = math.ceil(len(labels) / 300)
+    assert sections > 2 and f"| {sections}/{sections} " in capsys.readouterr().err.rpartition("aligning")[-1]
 
 
 @pytest.mark.parametrize(
@@ -270,6 +441,7 @@ def test_matching_text_is_aligned_in_stretches_that_change_no_time(hear, monkeyp
         ({"processor": None}, TypeError, "needs its processor"),
         ({"text": ["one", "two"]}, TypeError, "text must be .* got list"),
         ({"text": "Привет, мир"}, ValueError, "can write none of the text, which starts 'Привет"),
+        ({"text": "dog " * 250_000}, ValueError, "1,000,000 characters, which is far too much .* 3.0 s"),
         ({"samples": "talk.wav"}, TypeError, "samples must be an array .* got str"),
         ({"samples": (SAMPLES, 16000)}, TypeError, "samples must be an array .* got tuple"),
         ({"samples": []}, ValueError, "samples must last at least"),

@@ -1,18 +1,23 @@
 """``align`` on NeMo's models."""
 
+import json
 from pathlib import Path
 
+import nemo
+import numpy as np
 import pytest
+import soundfile
 import torch
 from nemo.collections.asr import models
 from nemo.collections.asr.models.rnnt_bpe_models_prompt import EncDecRNNTBPEModelWithPrompt
 from omegaconf import OmegaConf
 from parakeets import with_lora
-from timing import PLAIN, SAMPLES, TEXT, assert_follow_the_logits, assert_left_alone
+from timing import PLAIN, SAMPLES, TEXT, assert_follow_ctc, assert_follow_the_logits, assert_left_alone
 from vocabularies import JAPANESE, sentencepiece_model
 
 from cupy_rnnt import TDT, MultiBlank
 from cupy_rnnt.toolkits import align, fuse
+from cupy_rnnt.toolkits._aligner.command import main
 
 DURATIONS = [0, 1, 2]
 TOPOLOGIES = {
@@ -36,6 +41,15 @@ def build(cls, *changes):
     for parameter in model.joint.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     return model
+
+
+def ctc_model(tokenizer=None):
+    torch.manual_seed(0)
+    config = OmegaConf.load(Path(__file__).with_name("nemo_model.yaml"))
+    parts = {"preprocessor": config.preprocessor, "encoder": config.encoder, "decoder": config.aux_ctc.decoder}
+    if tokenizer:
+        return models.EncDecCTCModelBPE(OmegaConf.merge(parts, tokenizer, {"decoder": {"num_classes": -1}})).eval()
+    return models.EncDecCTCModel(OmegaConf.create(parts)).eval()
 
 
 def saved_tokenizer(folder, model):
@@ -112,13 +126,84 @@ def test_a_tokenizer_for_each_language(pieces, tmp_path):
         align(model, SAMPLES, TEXT)
 
 
-def test_a_prompt_for_each_language(pieces):
+def test_a_prompt_for_each_language(pieces, monkeypatch):
     prompts = {"initialize_prompt_feature": True, "num_prompts": 4, "prompt_dictionary": {"auto": 0, "de": 2}}
     model = build(EncDecRNNTBPEModelWithPrompt, pieces, {"model_defaults": prompts})
     labels = model.tokenizer.text_to_ids(PLAIN)
     for language, prompt in ((None, 0), ("de", 2)):
         words = align(model, SAMPLES, TEXT, language=language)
         assert_as_its_logits(words, model, labels, prompt_indices=torch.tensor([prompt]))
+    monkeypatch.setattr(nemo, "__version__", "2.7.3")
+    with pytest.raises(RuntimeError, match=r"needs nemo 3\.0\.0 or later"):
+        align(model, SAMPLES, TEXT)
+
+
+@pytest.mark.parametrize("kind", ["characters", "pieces", "hybrid"])
+def test_ctc_models_get_the_times_and_scores_of_their_own_logits(pieces, kind):
+    if kind == "hybrid":
+        model = build(models.EncDecHybridRNNTCTCModel)
+        model.change_decoding_strategy(decoder_type="ctc")
+    else:
+        model = ctc_model(pieces if kind == "pieces" else None)
+    words = align(model, SAMPLES, "bad, cab dab")
+    with torch.no_grad():
+        logits, frames, *_ = model(input_signal=torch.tensor(SAMPLES)[None], input_signal_length=torch.tensor([48000]))
+        logits = (model.ctc_decoder(encoder_output=logits) if kind == "hybrid" else logits)[:, : int(frames)]
+    labels = model.tokenizer.text_to_ids("bad, cab dab") if kind == "pieces" else [*map(" abcde".index, "bad cab dab")]
+    names = model.tokenizer.ids_to_tokens(labels) if kind == "pieces" else "bad cab dab"
+    assert_follow_ctc(words, logits, labels, names, 0.04, blank=logits.shape[2] - 1)
+
+
+@pytest.mark.parametrize("topology", list(TOPOLOGIES)[1:], ids=str)
+def test_a_changed_vocabulary_aligns_as_the_same_weights_built_anew(pieces, tmp_path, topology):
+    old = {"tokenizer": saved_tokenizer(tmp_path / "old", sentencepiece_model(JAPANESE, 14))}
+    changed, anew = (build(models.EncDecRNNTBPEModel, own, TOPOLOGIES[topology]) for own in (old, pieces))
+    changed.change_vocabulary(pieces["tokenizer"]["dir"], "bpe")
+    changed.load_state_dict(anew.state_dict())
+    assert align(changed, SAMPLES, TEXT) == align(anew, SAMPLES, TEXT)
+
+
+def test_a_model_that_its_wrapper_has_moved(pieces):
+    model = build(models.EncDecRNNTBPEModel, pieces)
+    expected, weights = align(model, SAMPLES, TEXT), {**model.state_dict(), **dict(model.named_buffers())}
+    wrapper = torch.nn.Sequential(model.to("meta")).to_empty(device="cpu")  # As peft's does, it goes round model.to.
+    with torch.no_grad():
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            tensor.copy_(weights[name])
+    assert model.device.type == "meta" and align(wrapper, SAMPLES, TEXT) == expected
+
+
+def test_aligning_in_a_process_group_waits_for_no_other_process(monkeypatch):
+    model, calls = build(models.EncDecRNNTModel), []
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_, **__: calls.append("all_reduce"))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert len(align(model, SAMPLES, "bad cab")) == 2 and not calls
+        model(input_signal=torch.tensor(SAMPLES)[None], input_signal_length=torch.tensor([len(SAMPLES)]))
+        assert calls  # Training still does.
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("lhotse", [False, True], ids=["plain", "lhotse"])
+def test_nemos_loaders_train_on_the_commands_manifest_of_stereo_in_a_language(pieces, tmp_path, lhotse):
+    languages = {"ja": saved_tokenizer(tmp_path / "ja", sentencepiece_model(JAPANESE, 14)), "en": pieces["tokenizer"]}
+    model = ctc_model({"tokenizer": {"type": "agg", "langs": languages}})
+    model.save_to(str(tmp_path / "model.nemo"))
+    soundfile.write(tmp_path / "a.wav", np.stack([SAMPLES, SAMPLES], 1), 22050)
+    (tmp_path / "a.txt").write_text("The lazy dog.")
+    options = ["--model", tmp_path / "model.nemo", "--language", "en", "--keep-all", "--output", tmp_path / "out"]
+    main([*map(str, [tmp_path / "a.wav", *options])])
+
+    data = {"manifest_filepath": str(tmp_path / "out/a.jsonl"), "sample_rate": 16000, "batch_size": 1, "num_workers": 0}
+    model.setup_training_data(OmegaConf.create({**data, "shuffle": False, "use_lhotse": lhotse}))
+    signal, length, labels, count = next(iter(model.train_dataloader()))
+    entry = json.loads((tmp_path / "out/a.jsonl").read_text().splitlines()[0])
+    assert signal.shape == (1, round(16000 * entry["duration"]))
+    assert labels[0].tolist() == model.tokenizer.text_to_ids(entry["text"], "en")
+    logits, frames, _ = model(input_signal=signal, input_signal_length=length)
+    model.loss(log_probs=logits, targets=labels, input_lengths=frames, target_lengths=count).backward()
+    assert all(parameter.grad.abs().sum() > 0 for parameter in model.decoder.parameters())
 
 
 def test_the_model_is_left_as_it_was(pieces):

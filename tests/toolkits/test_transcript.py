@@ -10,7 +10,8 @@ import transformers
 from parakeets import parakeet
 from vocabularies import ENGLISH, JAPANESE, SPECIAL, converted, sentencepiece_model
 
-from cupy_rnnt.toolkits._aligner.transcript import read_transcript
+from cupy_rnnt.toolkits._aligner.asides import find_asides
+from cupy_rnnt.toolkits._aligner.transcript import Speller, has_sound, read_transcript
 from cupy_rnnt.toolkits._aligner.transformers import Transducer
 
 
@@ -19,7 +20,7 @@ def reader(tokenizer):
     model.config.vocab_size, model.config.blank_token_id = len(tokenizer), tokenizer.convert_tokens_to_ids("<blank>")
     processor = transformers.ParakeetProcessor(transformers.ParakeetFeatureExtractor(feature_size=16), tokenizer)
     transducer = Transducer(model, processor, None)
-    return lambda text: read_transcript(text, transducer.tokenize)
+    return lambda text: read_transcript(text, Speller(transducer.tokenize))
 
 
 def spelling(words):
@@ -45,18 +46,60 @@ def test_numbers_get_the_labels_that_the_model_was_trained_on(read):
     [
         ("\u201cDon\u2019t,\u201d (she said); stop…", ["Don't,", "she", "said,", "stop."]),
         ("one—two \u2013 well\u2011known *** \u221234%", ["one two", "", "well-known", "", "-34%"]),
+        ("living--enough --- stop ? Is ; <i>dog</i>", ["living enough", "", "stop", "?", "Is", ",", "dog"]),
         ("café cafe\u0301 naïve straße Ñu", ["café", "café", "naive", "strasse", "nu"]),
         ("ﬁve ½ x² \uff11\uff12 sev\xaden", ["five", "1/2", "x2", "12", "seven"]),
         ("Zebra the😀end 😀 Привет", ["zebra", "theend", "", ""]),
         ("<blank> <pad> <unk> <|pnc|> ▁", ["blank", "pad", "unk", "pnc", ""]),
         ("THE DOG, 2 OTTO; the IT dog", ["the", "dog,", "2", "otto,", "the", "IT", "dog"]),
     ],
-    ids=["quotes", "dashes", "accents", "compatibility", "unknown", "reserved", "capitals"],
+    ids=["quotes", "dashes", "typed", "accents", "compatibility", "unknown", "reserved", "capitals"],
 )
 def test_words_stay_as_written_and_are_spelled_as_nearly_as_can_be(read, text, spelled):
     words = read(text)
     assert [word.text for word in words] == text.split()
     assert spelling(words) == [word.spelling for word in words] == spelled
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "text", "spelled"),
+    [
+        ("κύριοσ Σ", "κύριος", "κύριοσ"),
+        ("isk IS", "\u0131ş\u0131k", "isik"),
+        ("ÉTE", "été", "ÉTÉ"),
+        ("ශ්\u200dරී", "ශ්\u200dරී", "ශ්\u200dරී"),
+        ("می\u200cروم", "می\u200cروم", "می\u200cروم"),
+        ("میروم", "می\u200cروم", "میروم"),
+    ],
+    ids=["sigma", "dotless", "capitals only", "joiner", "non-joiner", "unknown joiner"],
+)
+def test_other_alphabets_keep_their_own_spelling(vocabulary, text, spelled):
+    model = sentencepiece_model(vocabulary, normalization_rule_name="nfkc")
+    [word] = reader(converted(model))(text)
+    assert word.spelling == spelled
+    assert [token.label for token in word.tokens] == sentencepiece.SentencePieceProcessor(model_proto=model).encode(
+        spelled
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "asides"),
+    [
+        ("**Anna:** Hi. BOB SMITH: Hello, Anna.", ["**Anna:**", "BOB SMITH:"]),
+        ("0:07 Speaker 2\r\nHi [sic]. *laughs*", ["0:07", "Speaker 2", "[sic].", "*laughs*"]),
+        ("Anna Smith\n00:01\nHello there.", ["Anna Smith", "00:01"]),
+        ("张三\uff1a你好\uff08笑声\uff09", ["张三\uff1a", "\uff08笑声\uff09"]),
+        ("SHE HAD YOUR\nDARK SUIT.\nIN WATER", []),
+        ("Apple\nPear\nPlum", []),
+        ("my friend(s) saw <i>it</i> at\nhttps://example.org", []),
+    ],
+)
+def test_what_looks_like_an_aside(text, asides):
+    assert [text[aside.start : aside.stop] for aside in find_asides(text)] == asides
+
+
+def test_emoji_have_no_sound():
+    assert not any(map(has_sound, ["\u2764\ufe0f", "😀", "👩\u200d👧"])) and has_sound("\u093e")
 
 
 def test_every_kind_of_space_separates(read):

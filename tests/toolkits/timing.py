@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from cupy_rnnt.toolkits._aligner.align import _GAP_PENALTY
-from cupy_rnnt.torch import rnnt_align
+from cupy_rnnt.toolkits._aligner.model import GAP_PENALTY
+from cupy_rnnt.torch import ctc_align, rnnt_align
 
 TEXT = "\u201cDon\u2019t stop,\u201d she said; Version 3 cost $1,250."
 PLAIN = "Don't stop, she said, Version 3 cost $1,250."
@@ -22,7 +22,7 @@ def assert_follow_the_logits(words, logits, labels, pieces, step, **options):
     firsts = [u for u, piece in enumerate(pieces) if u == 0 or piece[0] in " \u2581"]
     gaps = torch.tensor([[u in (*firsts, len(labels)) for u in range(len(labels) + 1)]])
     lengths = [logits.shape[1]], [len(labels)]
-    best = rnnt_align(logits, [labels], *lengths, gaps=gaps, gap_penalty=_GAP_PENALTY, **options)
+    best = rnnt_align(logits, [labels], *lengths, gaps=gaps, gap_penalty=GAP_PENALTY, **options)
     frames, ends = best.frames[0].tolist(), (best.frames + best.durations.clamp(min=1))[0].tolist()
     classes = logits[0, :, :, : options["blank"] + 1].log_softmax(-1).cpu()
     for word, first, stop in zip(words, firsts, [*firsts[1:], len(labels)], strict=True):
@@ -33,6 +33,25 @@ def assert_follow_the_logits(words, logits, labels, pieces, step, **options):
         assert word.score == pytest.approx(np.mean([classes[frames[u], u, labels[u]] for u in sounds]), abs=1e-4)
     times = [time for word in words for time in (word.start, word.end)]
     assert times == sorted(times) and times[-1] <= len(SAMPLES) / 16000
+
+
+def assert_follow_ctc(words, logits, labels, pieces, step, blank):
+    """Each word has its labels' frames, and up to 20 ms more on each side."""
+    firsts = [u for u, piece in enumerate(pieces) if u == 0 or piece[0] in " |\u2581"]
+    gaps = torch.tensor([[u in (*firsts, len(labels)) for u in range(len(labels) + 1)]])
+    best = ctc_align(
+        logits, [labels], [logits.shape[1]], [len(labels)], blank=blank, gaps=gaps, gap_penalty=GAP_PENALTY
+    )
+    starts, ends = best.frames[0].tolist(), (best.frames + best.durations)[0].tolist()
+    classes = logits[0].log_softmax(-1).cpu()
+    for word, first, stop in zip(words, firsts, [*firsts[1:], len(labels)], strict=True):
+        sounds = [u for u in range(first, stop) if pieces[u].strip(" |\u2581.,'")]
+        assert -1e-5 < step * starts[sounds[0] if pieces[first] in " |" else first] - word.start < 0.02001
+        assert -1e-5 < word.end - min(step * ends[sounds[-1]], len(SAMPLES) / 16000) < 0.02001
+        means = [classes[starts[u] : ends[u], labels[u]].mean() for u in sounds]
+        assert word.score == pytest.approx(np.mean(means), abs=1e-4)
+    times = [time for word in words for time in (word.start, word.end)]
+    assert times == sorted(times)
 
 
 def assert_left_alone(model, call):

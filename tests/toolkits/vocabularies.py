@@ -32,7 +32,7 @@ def converted(model):
     labels = {piece.piece: label for label, piece in enumerate(proto.pieces)}
     halves = ((piece[:cut], piece[cut:]) for piece in labels for cut in range(1, len(piece)))
     merges = [(left, right) for left, right in halves if left in labels and right in labels]
-    labels |= {"<|pnc|>": len(labels), "<pad>": len(labels) + 1}
+    labels |= {piece: len(labels) + n for n, piece in enumerate(["<|pnc|>", "<en-US>", "<pad>"])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(labels, merges, unk_token="<unk>", byte_fallback=True))
     backend.normalizer = tokenizers.normalizers.Sequence(
         [

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
+import bisect
 import functools
-import importlib
 import itertools
-from collections.abc import Iterator
+import math
+import statistics
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cupy_rnnt._core.scalars import flag
-from cupy_rnnt.toolkits._aligner.recording import chunks_of, encode_chunk, read_recording
-from cupy_rnnt.toolkits._aligner.stretches import stretches_of
+from cupy_rnnt.toolkits._aligner.asides import Aside, blanked, find_asides, listen_for, scores_well, with_unheard
+from cupy_rnnt.toolkits._aligner.decoding import Decoding
+from cupy_rnnt.toolkits._aligner.model import Model, Section
+from cupy_rnnt.toolkits._aligner.opening import opened
+from cupy_rnnt.toolkits._aligner.recording import Recording, chunks_of, encode_chunk, read_recording, unheard_sounds
+from cupy_rnnt.toolkits._aligner.sections import sections_of
 from cupy_rnnt.toolkits._aligner.timing import Emission, emissions_of, timed_words
-from cupy_rnnt.toolkits._aligner.transcript import Written, has_sound, read_transcript
-from cupy_rnnt.toolkits._aligner.transducer import Transducer, read_joiner
-from cupy_rnnt.toolkits._fuse import transducers_in
+from cupy_rnnt.toolkits._aligner.transcript import Speller, Written, has_sound, read_transcript, runs_of
 from cupy_rnnt.toolkits._words import Word
-from cupy_rnnt.torch._functional import joint_rnnt_align
 
-_ALIGNERS = {"_transformers": "transformers", "_nemo": "nemo"}
-_PIECE_FRAMES = 256
-# What a frame between two words costs at most. With none, a word is taken from speech nearby that the text lacks.
-_GAP_PENALTY = 1.0
 _QUIET_SECONDS = 60  # A shorter recording shows no progress.
+# The most text that is taken for a recording's. People say about 15 characters a second.
+_SPARE_CHARACTERS, _CHARACTERS_A_SECOND = 30_000, 1000
 
 
 def align(
@@ -42,12 +41,13 @@ def align(
     """Return each word of a recording's transcript, as it was written, with its times and its score.
 
     The recording may last hours, and hold speech that the text lacks. The text may hold words that are never spoken.
+    Speaker labels, time codes and notes in brackets count as spoken only if the model hears them.
 
     Parameters
     ----------
     model : Module
-        A transducer of transformers (Parakeet, Nemotron) or of NeMo. It may be fused, or in a wrapper such as peft's.
-        It runs in evaluation mode, and is left as it was found.
+        A CTC model or a transducer, of transformers or NeMo. It may be fused, or in a wrapper such as peft's. It runs
+        in evaluation mode, and is left as it was found. A CTC model gives the tighter times.
     samples : array or tensor
         ``[samples]``, or with an axis of channels, which are averaged. Integers are scaled by their type's range.
     text : str
@@ -61,89 +61,123 @@ def align(
     progress : bool
         Show progress bars on stderr, for a recording of more than a minute.
     """
-    from tqdm import tqdm
-
     if not isinstance(text, str):
         raise TypeError(f"text must be the whole transcript, as one str; got {type(text).__name__}.")
     progress = flag("progress", progress)
-    with _evaluating(model) as (module, kind):
-        transducer: Transducer = kind(module, processor, language)
-        written = read_transcript(text, transducer.tokenize)
-        if not written:
+    with opened(model, processor, language) as own:
+        if not runs_of(text):
             return []
-        recording = read_recording(samples, transducer.sample_rate if sample_rate is None else sample_rate)
-        if not any(token.sounds for word in written for token in word.tokens):
-            if not has_sound(text):
-                return timed_words(written, [], recording.seconds)
-            raise ValueError(
-                f"The model's vocabulary can write none of the text, which starts {text.strip()[:40]!r}. "
-                "Use a model of that language, and write numbers in words if it has no digits."
-            )
-        bar = functools.partial(tqdm, disable=not progress or recording.seconds <= _QUIET_SECONDS)
-        chunks = bar(chunks_of(recording, transducer), "encoding", unit="chunk")
-        encoded = torch.cat([encode_chunk(recording, transducer, frames) for frames in chunks], 1)
-        emissions = _emissions(transducer, encoded, written, recording.seconds, bar)
-    return timed_words(written, emissions, recording.seconds)
+        recording = read_recording(samples, own.sample_rate if sample_rate is None else sample_rate)
+        return align_words(own, recording, text, progress_bars(recording, progress))
 
 
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
-    """Find the transducer and the class that knows it. Each part's mode and the random state come back."""
-    found = {part: _ALIGNERS[name] for part, name in transducers_in(model).items() if name in _ALIGNERS}
-    if len(found) != 1:
-        raise TypeError(
-            f"model must be one transducer of transformers (Parakeet, Nemotron) or NeMo; got {type(model).__name__}, "
-            f"which holds {len(found)}. With any other model, call cupy_rnnt.torch.joint_rnnt_align or ctc_align."
+def progress_bars(recording: Recording, shown: bool = True, **options: Any) -> Any:
+    """Return what makes a progress bar for work on this recording."""
+    from tqdm import tqdm
+
+    return functools.partial(tqdm, disable=not shown or recording.seconds <= _QUIET_SECONDS, **options)
+
+
+def align_words(model: Model, recording: Recording, text: str, bar: Any) -> list[Word]:
+    """Align the text without its asides, and then again with those that may be spoken."""
+    if len(text) > _SPARE_CHARACTERS + _CHARACTERS_A_SECOND * recording.seconds:
+        raise ValueError(
+            f"text has {len(text):,} characters, which is far too much for a recording of {recording.seconds:.1f} s. "
+            "Pass only this recording's part of it, and check sample_rate."
         )
-    [(transducer, module)] = found.items()
-    kind = importlib.import_module(f"{__package__}.{module}").Transducer
-    cards = {parameter.device for parameter in transducer.parameters() if parameter.is_cuda}
-    training = [part for part in model.modules() if part.training]
-    try:
-        for part in training:
-            part.training = False
-        with torch.random.fork_rng(list(cards)), torch.no_grad():
-            yield transducer, kind
-    finally:
-        for part in training:
-            part.training = True
+    speller = Speller(model.tokenize)
+    if has_sound(text) and not _has_labels(read_transcript(text, speller)):
+        raise ValueError(
+            f"The model's vocabulary can write none of the text, which starts {text.strip()[:40]!r}. "
+            "Use a model of that language, and write numbers in words if it has no digits."
+        )
+    asides = frozenset(find_asides(text))
+
+    @functools.cache
+    def read_without(silent: frozenset[Aside]) -> list[Written]:
+        return read_transcript(blanked(text, silent), speller)
+
+    encoded, decoding = _listen(model, recording, _commonest_label(read_without(asides)), bar)
+
+    def timed(written: list[Written]) -> list[Word]:
+        emissions = _emissions(model, encoded, decoding, written, recording.seconds, bar)
+        return timed_words(written, emissions, decoding, recording.seconds, model.word_margin)
+
+    @functools.cache
+    def timed_without(silent: frozenset[Aside]) -> list[Word]:
+        return timed(read_without(silent))
+
+    bare = timed_without(asides)
+    heard, doubtful = listen_for(text, sorted(asides), bare, decoding)
+    trial = timed_without(asides.difference(heard, doubtful))
+    silent = asides.difference(heard, (aside for aside in doubtful if scores_well(aside, bare, trial)))
+    words = timed_without(silent)
+    if decoding.language_tags() and _has_labels(read_without(silent)):
+        words = timed(_with_language_tags(read_without(silent), words, decoding))
+    return with_unheard(words, text, sorted(silent))
 
 
-def _emissions(model: Transducer, encoded: Tensor, written: list[Written], seconds: float, bar: Any) -> list[Emission]:
-    """Each label's place on the best path."""
+def _has_labels(written: list[Written]) -> bool:
+    return any(token.sounds for word in written for token in word.tokens)
+
+
+def _commonest_label(written: list[Written]) -> int:
+    return statistics.mode([token.label for word in written for token in word.tokens[:1] if token.sounds] or [0])
+
+
+def _listen(model: Model, recording: Recording, any_label: int, bar: Any) -> tuple[Tensor, Decoding]:
+    """Encode and decode the recording."""
+
+    def decode() -> Decoding:
+        with bar(desc="decoding", total=encoded.shape[1], unit="frame") as shown:
+            return Decoding(model, model.decode(encoded, any_label, shown.update))
+
+    chunks = bar(chunks_of(recording, model), "encoding", unit="chunk")
+    encoded = torch.cat([encode_chunk(recording, model, frames) for frames in chunks], 1)
+    decoding = decode()
+    sounds = list(unheard_sounds(recording, model, decoding.heard, encoded.shape[1]))
+    for frames in sounds:
+        again = encode_chunk(recording, model, frames, context=0)
+        encoded[:, frames.start : frames.start + again.shape[1]] = again
+    return encoded, decode() if sounds else decoding
+
+
+def _with_language_tags(written: list[Written], words: list[Word], decoding: Decoding) -> list[Written]:
+    """Add each tag that the model emits to the labels of the word before it. The words after it depend on it."""
+    places = [index for index, word in enumerate(written) if _has_labels([word])]
+    starts, tagged = [words[index].start for index in places], list(written)
+    for time, tag in decoding.language_tags():
+        count = bisect.bisect(starts, time)
+        word = tagged[index := places[max(count - 1, 0)]]
+        tagged[index] = word._replace(tokens=[*word.tokens, tag] if count else [tag, *word.tokens])
+    return tagged
+
+
+def _emissions(
+    model: Model, encoded: Tensor, decoding: Decoding, written: list[Written], seconds: float, bar: Any
+) -> list[Emission]:
+    """Find each label's place on the best path."""
+    if not _has_labels(written):
+        return [Emission(0.0, 0.0, 0.0) for word in written for _ in word.tokens]
     labels = torch.tensor([[token.label for word in written for token in word.tokens]])
     gaps = torch.zeros(1, labels.shape[1] + 1, dtype=torch.bool)
     gaps[0, [0, *itertools.accumulate(len(word.tokens) for word in written)]] = True
-    joiner = read_joiner(model, encoded, model.predict(labels))
-    stretches = stretches_of(model, encoded, written, bar)
+    if model.shares_frames:
+        sections = sections_of(decoding.heard, written, encoded.shape[1])
+        sections = [section for section in sections if section.labels.start < section.labels.stop]
+    else:  # An unspoken passage would not fit into the few frames that it is left.
+        sections = [Section(slice(0, encoded.shape[1]), slice(0, labels.shape[1]))]
     frames, durations, scores = [], [], []
-    for stretch in bar([one for one in stretches if one.labels.start < one.labels.stop], "aligning", unit="stretch"):
-        nodes = slice(stretch.labels.start, stretch.labels.stop + 1)
-        own_frames, own_labels = joiner.encoder_out[:, stretch.frames], labels[:, stretch.labels]
-        best = joint_rnnt_align(
-            own_frames,
-            joiner.predictor_out[:, nodes],
-            joiner.weight,
-            joiner.bias,
-            own_labels,
-            [own_frames.shape[1]],
-            [own_labels.shape[1]],
-            blank=model.blank,
-            activation=joiner.activation,
-            topology=model.topology,
-            piece_frames=_PIECE_FRAMES,
-            gaps=gaps[:, nodes],
-            gap_penalty=_GAP_PENALTY,
-        )
-        if best.scores.isnan():
+    paths = model.best_paths(encoded, labels, gaps, bar(sections, "aligning", unit="section"))
+    for section, path in zip(sections, paths, strict=True):
+        if math.isnan(path.score):
             raise ValueError("The model gives NaN on this recording. Check its weights, or run it in float32.")
-        if best.scores.isinf():
+        if math.isinf(path.score):
             raise ValueError(
                 f"The model has no way to emit the text's {labels.shape[1]} labels in the recording's "
                 f"{encoded.shape[1]} frames. Check that the text is this recording's, and sample_rate too."
             )
-        assert best.durations is not None and best.label_scores is not None
-        frames += (stretch.frames.start + best.frames[0]).tolist()
-        durations += best.durations[0].tolist()
-        scores += best.label_scores[0].tolist()
-    return emissions_of(frames, durations, scores, model.frame_samples / model.sample_rate, seconds)
+        frames += (section.frames.start + path.frames).tolist()
+        durations += path.durations.tolist()
+        scores += path.label_scores.tolist()
+    return emissions_of(frames, durations, scores, model.frame_seconds, seconds)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cupy_rnnt._core.scalars import is_integer
-from cupy_rnnt.toolkits._aligner.transducer import Transducer
+from cupy_rnnt.toolkits._aligner.model import Heard, Model
 
 _CHUNK_SECONDS = 30
 _CONTEXT_SECONDS = 2  # The encoder also hears this much on each side of a chunk.
 _SHORTEST_SECONDS = 0.1  # Features are normalised by their spread, which takes a few of them.
 _MOST_CHANNELS = 64
+_BLOCK_SAMPLES = 1 << 20
+_CANCELLED = 0.1  # The channels cancel if their sum has less than this share of their energy.
+_SILENCE_SECONDS = 4  # Where nothing is heard for so long, any sound is encoded again.
+_SOUND_RATIO = 4  # A sound's amplitude is at least so many times the silence's.
+_SOUND_MARGIN_SECONDS = 1  # It is encoded with this much on each side.
 
 
 class Recording(NamedTuple):
@@ -29,13 +35,8 @@ class Recording(NamedTuple):
         return len(self.samples) / self.rate
 
     def mono(self, start: int, stop: int, rate: int) -> Tensor:
-        """Float32 samples at another rate, at which ``start`` and ``stop`` count too."""
-        part = self.samples[round(start * self.rate / rate) : round(stop * self.rate / rate)]
-        mono = part.mean(axis=1, dtype=np.float32)
-        if part.dtype.kind != "f":
-            limits = np.iinfo(part.dtype)
-            half = (limits.max - limits.min + 1) / 2
-            mono = (mono - (limits.min + half)) / half
+        """Return float32 samples at another rate, at which ``start`` and ``stop`` count too."""
+        mono = _floats(self.samples[round(start * self.rate / rate) : round(stop * self.rate / rate)]).mean(axis=1)
         if rate != self.rate:
             import soxr
 
@@ -71,19 +72,60 @@ def read_recording(samples: Any, rate: int) -> Recording:
     if not np.isfinite([array.min(), array.max()]).all():
         first = np.isfinite(array).all(axis=1).argmin()
         raise ValueError(f"samples holds NaN or infinity, first at {first / rate:.3f} s. Replace those with 0.")
-    return Recording(array, int(rate))
+    return Recording(_without_cancelling(array), int(rate))
 
 
-def chunks_of(recording: Recording, model: Transducer) -> list[range]:
-    """Each chunk's frames. They are of one size, since a short last one would be normalised badly."""
+def _floats(samples: NDArray[Any]) -> NDArray[np.float32]:
+    floats = samples.astype(np.float32)
+    if samples.dtype.kind != "f":
+        limits = np.iinfo(samples.dtype)
+        half = (limits.max - limits.min + 1) / 2
+        floats -= limits.min + half
+        floats /= half
+    return floats
+
+
+def _without_cancelling(samples: NDArray[Any]) -> NDArray[Any]:
+    """Keep only the loudest channel if the mean would be nearly silent, as when one wire is the wrong way round."""
+    if samples.shape[1] == 1:
+        return samples
+    blocks = (_floats(samples[start : start + _BLOCK_SAMPLES]) for start in range(0, len(samples), _BLOCK_SAMPLES))
+    products = np.sum([len(block) * np.cov(block.T, bias=True) for block in blocks], axis=0)
+    return samples[:, products.diagonal().argmax(), None] if products.sum() < _CANCELLED * products.trace() else samples
+
+
+def chunks_of(recording: Recording, model: Model) -> list[range]:
+    """Share the recording's frames out among chunks."""
     frames = math.ceil(len(recording.samples) * model.sample_rate / (recording.rate * model.frame_samples))
-    count = math.ceil(recording.seconds / _CHUNK_SECONDS)
-    return [range(*ends) for ends in itertools.pairwise(frames * n // count for n in range(count + 1))]
+    return _split(range(frames), math.ceil(recording.seconds / _CHUNK_SECONDS))
 
 
-def encode_chunk(recording: Recording, model: Transducer, frames: range) -> Tensor:
-    """[1, len(frames), D]. The recording's last frame is missing if the encoder makes none from a remainder."""
-    context = math.ceil(_CONTEXT_SECONDS * model.sample_rate / model.frame_samples)
-    first, last = max(frames.start - context, 0), frames.stop + context
+def _split(frames: range, count: int) -> list[range]:
+    """Make parts of one size, since a short last one would be normalised badly."""
+    return [frames[len(frames) * n // count : len(frames) * (n + 1) // count] for n in range(count)]
+
+
+def encode_chunk(recording: Recording, model: Model, frames: range, context: float = _CONTEXT_SECONDS) -> Tensor:
+    """Return [1, len(frames), D]. The recording's last frame is missing if the encoder makes none from a remainder."""
+    extra = math.ceil(context / model.frame_seconds)
+    first, last = max(frames.start - extra, 0), frames.stop + extra
     samples = recording.mono(first * model.frame_samples, last * model.frame_samples, model.sample_rate)
     return model.encode(samples)[:, frames.start - first : frames.stop - first]
+
+
+def unheard_sounds(recording: Recording, model: Model, heard: list[Heard], frame_count: int) -> Iterator[range]:
+    """Find the frames round each sound in a long span where decoding heard nothing.
+
+    A model may miss a word in a chunk that is mostly silence, and yet hear it in a short one.
+    """
+    size, margin = model.frame_samples, math.ceil(_SOUND_MARGIN_SECONDS / model.frame_seconds)
+    for before, after in itertools.pairwise([-margin, *(one.frame for one in heard), frame_count + margin]):
+        span = range(before + margin, after - margin)
+        if len(span) * model.frame_seconds < _SILENCE_SECONDS:
+            continue
+        samples = recording.mono(span.start * size, span.stop * size, model.sample_rate).numpy()
+        loudness = np.abs(samples[: len(samples) // size * size] - samples.mean()).reshape(-1, size).mean(axis=1)
+        loud = np.flatnonzero(loudness > _SOUND_RATIO * np.percentile(loudness, 10))
+        for sound in np.split(loud, np.flatnonzero(np.diff(loud) > 2 * margin) + 1) if len(loud) else []:
+            frames = span[max(sound[0] - margin, 0) : sound[-1] + margin]
+            yield from _split(frames, math.ceil(len(frames) * model.frame_seconds / _CHUNK_SECONDS))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import re
 import unicodedata
@@ -16,7 +17,12 @@ _UNSPACED_SCRIPTS = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|(HALFWIDTH )?KATAKANA|T
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 WORD_MARK = "\u2581"  # SentencePiece's, at the start of a word.
 _PIECE_MARKS = re.compile(f"^##(?=.)|[{WORD_MARK} ]")  # "##" is WordPiece's.
+LANGUAGE_TAG = re.compile(r"<[a-z]{2,3}-[A-Z]{2}>")  # A label by which a model says which language it hears.
+FORMATTING = re.compile(r"</?(?:[ibu]|em|strong|font)(?: [^<>]{0,80})?>|\{\\[^{}]{1,80}\}", re.IGNORECASE)
 _SPOKEN_SIGNS = "%&@#+="
+_EMOJI_MARKS = re.compile("[\ufe00-\ufe0f\u20e3]")  # Unicode counts them among the accents.
+_JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"  # Part of the spelling in Persian, Sinhala and more.
+_SPACED_PUNCTUATION = re.compile("[?!:;]+")  # French puts a space before these.
 # Speech models are trained on plain punctuation, if on any.
 _PLAIN = {
     **dict.fromkeys("\u2018\u2019\u02bc\u2032\u00b4`", "'"),
@@ -34,7 +40,7 @@ class Token(NamedTuple):
 
     @property
     def letters(self) -> str:
-        return _PIECE_MARKS.sub("", self.piece)
+        return "" if LANGUAGE_TAG.search(self.piece) else _PIECE_MARKS.sub("", self.piece)
 
     @property
     def sounds(self) -> bool:
@@ -53,13 +59,35 @@ Tokenize = Callable[[str], list[Token] | None]
 
 
 def has_sound(text: str) -> bool:
-    """Punctuation has none."""
+    """Tell whether the text can be spoken. Punctuation and emoji cannot."""
     return any(_is_letter(c) or c in _SPOKEN_SIGNS or unicodedata.category(c) == "Sc" for c in text)
 
 
-def read_transcript(text: str, tokenize: Tokenize) -> list[Written]:
-    runs = list(_RUN.finditer(text))
-    speller = _Speller(tokenize)
+def bare_letters(text: str) -> str:
+    """Reduce text to what can be heard of it, without case, accents, spaces and punctuation."""
+    return "".join(
+        c for c in unicodedata.normalize("NFKD", text.casefold()) if has_sound(c) and not "\u0300" <= c <= "\u036f"
+    )
+
+
+def bare_words(text: str) -> list[str]:
+    """Split text into the bare letters of each word, or of each character in a script without spaces."""
+    units = (unit for run in re.split(r"[\s/\u2010-\u2015-]+", text) for unit in _units(run))
+    return [letters for unit in units if (letters := bare_letters(unit))]
+
+
+def likeness(letters: str, others: str) -> float:
+    """Return the share of their letters that two strings have in common, in order."""
+    return difflib.SequenceMatcher(None, letters, others, autojunk=False).ratio()
+
+
+def runs_of(text: str) -> list[re.Match[str]]:
+    """Find what lies between spaces."""
+    return list(_RUN.finditer(text))
+
+
+def read_transcript(text: str, speller: Speller) -> list[Written]:
+    runs = runs_of(text)
     words: list[Written] = []
     first = True
     for run, shouted in zip(runs, _shouted([run[0] for run in runs]), strict=True):
@@ -72,8 +100,8 @@ def read_transcript(text: str, tokenize: Tokenize) -> list[Written]:
 
 
 def _is_letter(character: str) -> bool:
-    """Or a digit, or an accent."""
-    return unicodedata.category(character)[0] in "LNM"
+    """Tell whether it is a letter, a digit or an accent."""
+    return unicodedata.category(character)[0] in "LNM" and not _EMOJI_MARKS.match(character)
 
 
 def _is_unspaced(character: str) -> bool:
@@ -87,7 +115,7 @@ def _shouted(runs: list[str]) -> list[bool]:
     return [case == "S" for case in marked]
 
 
-class _Speller:
+class Speller:
     """Writes text as nearly as the vocabulary allows."""
 
     def __init__(self, tokenize: Tokenize) -> None:
@@ -103,13 +131,14 @@ class _Speller:
     def _character(self, character: str) -> str:
         category = unicodedata.category(character)
         if category[0] == "C":  # Such as a soft hyphen.
-            return ""
+            return character if character in _JOINERS and self.tokens(character) is not None else ""
         plain = _PLAIN.get(character) or unicodedata.normalize("NFKC", character)
         if len(plain) > 1 and character not in plain:  # Such as a ligature or a fraction.
             return "".join(map(self.character, plain))
         bare = "".join(c for c in unicodedata.normalize("NFKD", plain) if not unicodedata.combining(c))
-        forms = [plain, character, plain.lower(), plain.upper(), bare, bare.casefold(), bare.upper()]
-        for form in (*forms, _NEAREST.get(plain, plain)):
+        small = [plain.lower(), plain.casefold(), bare, bare.casefold(), bare.upper().lower()]
+        # Capitals come last: they are for a vocabulary that has nothing else.
+        for form in (plain, character, *small, plain.upper(), bare.upper(), _NEAREST.get(plain, plain)):
             if form.strip() and self.tokens(form):
                 return form
         return " " if category == "Pd" or plain in " /_" else ""
@@ -120,7 +149,7 @@ class _Speller:
         return twice[len(alone) :] if alone and twice and twice[: len(alone)] == alone else alone
 
     def spell(self, word: str) -> str:
-        word = unicodedata.normalize("NFC", word)
+        word = re.sub("--+", "\N{EM DASH}", FORMATTING.sub("", unicodedata.normalize("NFC", word)))
         # The letters are tried together first, for a vocabulary of whole words.
         together = "".join(c if c.isalnum() and c.isascii() else self.character(c) for c in word)
         apart = "".join(map(self.character, word))
@@ -128,10 +157,11 @@ class _Speller:
         return next((form for form in forms if self.tokens(form) is not None), "")
 
 
-def _words_of(run: str, offset: int, shouted: bool, first: bool, speller: _Speller) -> Iterator[Written]:
+def _words_of(run: str, offset: int, shouted: bool, first: bool, speller: Speller) -> Iterator[Written]:
     """One word, unless the script has no spaces. There a word ends wherever one of the model's pieces does."""
     units = _units(run)
-    spelled = [speller.spell(unit.lower() if shouted else unit) if has_sound(unit) else "" for unit in units]
+    is_spelled = has_sound(run) or (not first and _SPACED_PUNCTUATION.fullmatch(run))
+    spelled = [speller.spell(unit.lower() if shouted else unit) if is_spelled else "" for unit in units]
     tokens = (speller.tokens if first else speller.after_a_space)("".join(spelled)) or []
     sizes = [len(_PIECE_MARKS.sub("", unit)) for unit in spelled]
     # The pieces cannot be shared out if the tokenizer has changed the text.

@@ -12,34 +12,18 @@ import bisect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from cupy_rnnt._topology import TDT, MultiBlank
+from cupy_rnnt.toolkits._aligner.model import Heard, Section
 from cupy_rnnt.toolkits._aligner.transcript import Written, has_sound
-from cupy_rnnt.toolkits._aligner.transducer import Transducer
 
-_LANE_FRAMES, _LANES = 128, 256  # Decoding runs in this many places of the recording at once.
-_CONTEXT = 3  # The labels that the predictor is shown while decoding.
 _PHRASE_LETTERS = 12  # About the least that the text and the decoding must share, in a row.
 _MOST_REPEATS = 32  # A phrase that the text holds more often says little about the place.
 _SURPLUS_LETTERS = 30  # About how much more one must hold than the other, to be cut off.
 _UNMATCHED_LETTERS = 120  # So much text is cut off too if something else was heard in its place.
 _STRAY_LETTERS = 30  # A match that stands alone needs about so many.
 _REST_FRAMES = 2048  # Matching text is cut about this often, so that progress shows.
-
-
-class Stretch(NamedTuple):
-    frames: slice
-    labels: slice
-
-
-class _Heard(NamedTuple):
-    frame: int
-    label: int
 
 
 class _Match(NamedTuple):
@@ -54,47 +38,22 @@ class _Cut(NamedTuple):
     label: int
 
 
-def stretches_of(model: Transducer, encoded: Tensor, words: list[Written], bar: Any) -> list[Stretch]:
-    """Consecutive parts of the lattice, which together hold every frame and every label. None cuts a word."""
-    labels = [token.label for word in words for token in word.tokens]
-    cuts, end = [_Cut(0, 0)], _Cut(encoded.shape[1], len(labels))
-    # Without a duration of 0, a passage cannot fit into the few frames that it would be left.
-    if not isinstance(model.topology, TDT) or 0 in model.topology.durations:
-        with bar(desc="decoding", total=end.frame, unit="frame") as decoding:
-            comparison = _Comparison(_decode(model, encoded, labels[0], decoding.update), words, end.frame)
-        for cut in sorted([*comparison.fences(), *comparison.rests()], key=lambda cut: (cut.label, cut.frame)):
-            frame = min(max(cut.frame, cuts[-1].frame + (cut.label > cuts[-1].label)), end.frame - 1)
-            # The last frame is kept for the labels that are left, and never taken from those that are done.
-            if cuts[-1].frame < frame and (cut.label < end.label or cut.frame < end.frame):
-                cuts.append(_Cut(frame, cut.label))
-    return [Stretch(slice(a.frame, b.frame), slice(a.label, b.label)) for a, b in itertools.pairwise([*cuts, end])]
-
-
-def _decode(model: Transducer, encoded: Tensor, any_label: int, advance: Callable[[int], object]) -> list[_Heard]:
-    """Greedily, and at most one label a frame. That is rough, but it serves every topology and every predictor."""
-    durations = len(model.topology.durations) if isinstance(model.topology, TDT) else 0
-    big_blanks = len(model.topology.durations) if isinstance(model.topology, MultiBlank) else 0
-    heard: list[_Heard] = []
-    for lanes in torch.split(torch.arange(0, encoded.shape[1], _LANE_FRAMES), _LANES):
-        context = torch.full((len(lanes), _CONTEXT), any_label)
-        state = model.predict(context)[:, -1:].clone()
-        for step in range(min(_LANE_FRAMES, encoded.shape[1])):
-            frames = lanes + step
-            logits = model.logits(encoded[0, frames.clamp(max=encoded.shape[1] - 1), None], state)[:, 0, 0]
-            best = logits[:, : logits.shape[1] - durations].argmax(1).cpu()
-            emits = ((best < model.blank - big_blanks) | (best > model.blank)) & (frames < encoded.shape[1])
-            if emits.any():
-                heard += map(_Heard, frames[emits].tolist(), best[emits].tolist())
-                context[emits] = torch.cat([context[emits, 1:], best[emits, None]], 1)
-                state[emits] = model.predict(context[emits])[:, -1:]
-            advance(int((frames < encoded.shape[1]).sum()))
-    return sorted(heard)
+def sections_of(heard: list[Heard], words: list[Written], frame_count: int) -> list[Section]:
+    """Cut the lattice into consecutive parts, which together hold every frame and every label. None cuts a word."""
+    cuts, end = [_Cut(0, 0)], _Cut(frame_count, sum(len(word.tokens) for word in words))
+    comparison = _Comparison(heard, words, frame_count)
+    for cut in sorted([*comparison.fences(), *comparison.rests()], key=lambda cut: (cut.label, cut.frame)):
+        frame = min(max(cut.frame, cuts[-1].frame + (cut.label > cuts[-1].label)), end.frame - 1)
+        # The last frame is kept for the labels that are left, and never taken from those that are done.
+        if cuts[-1].frame < frame and (cut.label < end.label or cut.frame < end.frame):
+            cuts.append(_Cut(frame, cut.label))
+    return [Section(slice(a.frame, b.frame), slice(a.label, b.label)) for a, b in itertools.pairwise([*cuts, end])]
 
 
 class _Comparison:
     """What was heard beside what is written."""
 
-    def __init__(self, heard: list[_Heard], words: list[Written], frame_count: int) -> None:
+    def __init__(self, heard: list[Heard], words: list[Written], frame_count: int) -> None:
         written = [token for word in words for token in word.tokens if token.sounds]
         known = {token.label for token in written}
         self.heard = [one for one in heard if one.label in known]

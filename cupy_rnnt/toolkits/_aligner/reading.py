@@ -1,0 +1,126 @@
+"""Reading a recording's audio and its transcript from files."""
+
+from __future__ import annotations
+
+import html
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+import soundfile
+import srt
+import webvtt
+from numpy.typing import NDArray
+
+from cupy_rnnt.toolkits._aligner.jobs import BadInputError
+from cupy_rnnt.toolkits._aligner.transcript import FORMATTING, runs_of
+
+_SRT_START = re.compile(r"\s*\d+\s*\n *\d+:\d+:\d+[,.]\d+ *-->")
+_VOICE = re.compile(r"<v[ .]([^>]*)>")
+_WORD_TIME = re.compile(r"<[\d:.]+>")
+
+
+class Transcript(NamedTuple):
+    text: str
+    turns: list[int]  # The offsets at which WebVTT names another voice.
+
+
+def read_text(source: Path | str, encoding: str) -> Transcript:
+    """Read a transcript, or take the text itself. Of subtitles, only the cues' words are kept."""
+    name, suffix = (source, source.suffix.lower()) if isinstance(source, Path) else ("the manifest's text", "")
+    text = (_decoded(source, encoding) if isinstance(source, Path) else source).lstrip("\ufeff")
+    try:
+        if suffix == ".vtt" or text.startswith("WEBVTT"):
+            transcript = _of_webvtt(text.lstrip())
+        elif suffix == ".srt" or _SRT_START.match(text):
+            transcript = _of_srt(text)
+        else:
+            transcript = Transcript(text, [])
+    except (srt.SRTParseError, webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
+        raise BadInputError(
+            f"{name} is not valid SRT or WebVTT: {str(error)[:200]}. Plain text goes in a .txt."
+        ) from None
+    if not runs_of(transcript.text):
+        raise BadInputError(f"{name} holds no words.")
+    return transcript
+
+
+def _decoded(path: Path, encoding: str) -> str:
+    advice = "Save it as plain text in UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16."
+    try:
+        text = path.read_text(encoding=encoding)
+    except (OSError, LookupError) as error:
+        raise BadInputError(f"cannot read {path}: {error}") from None
+    except UnicodeError as error:
+        raise BadInputError(f"{path} is not {encoding} text ({error}). {advice}") from None
+    if "\0" in text or "\x1b" in text or text.startswith("{\\rtf"):  # UTF-16, a terminal's colours, or rich text.
+        raise BadInputError(f"{path} is not plain {encoding} text. {advice}")
+    return text
+
+
+def _of_srt(text: str) -> Transcript:
+    cues = sorted(srt.parse(text), key=lambda cue: cue.start)
+    # The word joiner is what this command puts into the subtitles that it writes.
+    contents = (html.unescape(FORMATTING.sub("", cue.content)).replace("\N{WORD JOINER}", "") for cue in cues)
+    return Transcript("\n".join(contents), [])
+
+
+def _of_webvtt(source: str) -> Transcript:
+    lines = [line for cue in webvtt.from_string(source) for line in cue.lines]
+    is_rolling = bool(_WORD_TIME.search(source)) and "<c>" in source  # YouTube repeats each line in the next cues.
+    text, turns, voice, previous = "", [], None, None
+    for line in lines:
+        words = html.unescape(webvtt.Caption(text=[line]).text).strip()
+        if (named := _VOICE.search(line)) and named[1] != voice:
+            voice = named[1]
+            turns.append(len(text))
+        if words and not (is_rolling and words == previous and not _WORD_TIME.search(line)):
+            text, previous = f"{text}{words}\n", words
+    return Transcript(text, turns)
+
+
+def read_audio(path: Path, rate: int) -> NDArray[np.float32]:
+    """Decode all of a file's first audio stream, whatever its header says of its length. Return [samples, channels]."""
+    parts, layout = [], None
+    try:
+        # A playlist may name other files, but nothing on a network.
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container,
+        ):
+            # Files that were joined may differ in these.
+            for _, frames in itertools.groupby(_frames(container), lambda f: (f.rate, f.layout.name, f.format.name)):
+                first = next(frames)
+                layout = layout or first.layout
+                resampler = av.AudioResampler("flt", layout, rate)
+                for frame in itertools.chain([first], frames, [None]):
+                    parts += [part.to_ndarray().reshape(part.samples, -1) for part in resampler.resample(frame)]
+    except (av.FFmpegError, OSError) as error:
+        raise BadInputError(f"cannot read {path} as audio: {error.strerror}.") from None
+    if not parts:
+        raise BadInputError(f"cannot read {path} as audio: it holds no sound.")
+    samples: NDArray[np.float32] = np.concatenate(parts)
+    return samples
+
+
+def _frames(container: Any) -> Iterator[Any]:
+    """Pass over what is not audio, as players do, such as the tags between two MP3 files that were joined."""
+    for packet in container.demux(audio=0) if container.streams.audio else ():
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            continue
+
+
+def is_fit_for_loaders(path: Path, seconds: float) -> bool:
+    """Tell whether a training loader can cut segments from the file itself. Those of NeMo take only one channel."""
+    try:
+        info = soundfile.info(path)
+    except (soundfile.SoundFileError, TypeError):  # TypeError: it has no header.
+        return False
+    is_exact = path.suffix.lower() in (".wav", ".flac") and info.subtype.startswith(("PCM", "FLOAT"))
+    return bool(is_exact and info.channels == 1 and abs(info.duration - seconds) < 0.002)
