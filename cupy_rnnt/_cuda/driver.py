@@ -24,6 +24,8 @@ _ADVICE = {
     "NO_BINARY_FOR_GPU": "This GPU is newer than the compiler. Set CUPY_COMPILE_WITH_PTX=1, or upgrade the compiler: "
     "pip install -U torch, or without PyTorch, pip install -U nvidia-cuda-nvrtc (nvidia-cuda-nvrtc-cu12 for CUDA 12).",
     "gpu-architecture": 'CUDA 13 needs compute capability 7.5 or more: on an older GPU, pip install ".[cuda12]".',
+    "CuPy failed to load": f"{INSTALL_ADVICE} CuPy 13 cannot find the libraries that these extras bring: "
+    "upgrade to CuPy 14, or import PyTorch first.",
     "nitialization": "CUDA cannot be used in a process forked after its start: use the spawn start method.",
     "ILLEGAL_ADDRESS": "An earlier kernel may be at fault: rerun with CUDA_LAUNCH_BLOCKING=1 to find it.",
 }
