@@ -14,7 +14,6 @@ import soundfile
 import torch
 from tqdm import tqdm
 
-from cupy_rnnt import __version__
 from cupy_rnnt.toolkits._aligner.align import align_words, progress_bars
 from cupy_rnnt.toolkits._aligner.asides import turns_of
 from cupy_rnnt.toolkits._aligner.jobs import MONO_SUFFIX, BadInputError, Job, is_many, jobs_of
@@ -55,7 +54,8 @@ class _Batch:
         self.inputs = {path.resolve() for path in paths if isinstance(path, Path)}
         model = Path(args.model)
         files = [path for path in (sorted(model.iterdir()) if model.is_dir() else [model]) if path.is_file()]
-        self.settings = [__version__, args.model, *map(stamp, files), args.min_score, args.keep_all]
+        code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]  # It changes in an upgrade.
+        self.settings = [digest(code), args.model, *map(stamp, files), args.min_score, args.keep_all]
 
     def align_all(self, jobs: list[Job | BadInputError]) -> None:
         joint = claim_joint_manifest(self.args.output, self.inputs)

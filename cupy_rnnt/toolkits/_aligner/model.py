@@ -16,7 +16,7 @@ from cupy_rnnt.toolkits._aligner.transcript import Token
 
 # What a frame between two words costs at most. With none, a word is taken from speech nearby that the text lacks.
 GAP_PENALTY = 1.0
-_PROBE_HOPS = 192  # A multiple of every usual subsampling factor.
+_PROBE_HOPS = 48  # A multiple of every usual subsampling factor.
 
 
 class Heard(NamedTuple):
