@@ -38,7 +38,7 @@ from cupy_rnnt.toolkits import fuse
 
 MODEL_CLASSES = {"parakeet_rnnt": ParakeetForRNNT, "parakeet_tdt": ParakeetForTDT}
 PLAIN = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.RemoveMultipleSpaces(), jiwer.Strip()])
-DECODING_BATCH = 16
+LORA_RATE, FULL_RATE = 3e-4, 3e-3  # The learning rates of adapters, and of layers that train in full.
 
 Clip = list[Utterance]  # Heard one after the other.
 
@@ -86,8 +86,9 @@ class Recogniser:
     def transcribe(self, utterances: Sequence[Utterance]) -> list[str]:
         self.model.eval()
         heard = []
-        for start in range(0, len(utterances), DECODING_BATCH):
-            batch = self.audio_inputs([[utterance] for utterance in utterances[start : start + DECODING_BATCH]])
+        size = 64 if self.cache else 4  # The encoder needs much memory for a large batch.
+        for start in range(0, len(utterances), size):
+            batch = self.audio_inputs([[utterance] for utterance in utterances[start : start + size]])
             frames = batch["input_features"].shape[1]
             # Without the real encoder, the model cannot work out its usual limit.
             limit = {"max_new_tokens": self.model.config.max_symbols_per_step * frames} if self.cache else {}
@@ -119,21 +120,23 @@ def load_model(name: str) -> tuple[Any, Any]:
 def prepare(corpus: Corpus, args: argparse.Namespace) -> tuple[Recogniser, bool]:
     """Load the model, fit its vocabulary to the text, and choose what trains. Also return whether it has new tokens."""
     model, processor = load_model(args.model)
+    texts, held_out_texts = corpus.training_texts, corpus.held_out_texts
+    torch.manual_seed(args.seed)
     if args.new_tokenizer:
-        processor = replace_tokenizer(
-            model, processor, corpus.training_texts, corpus.held_out_texts, args.new_tokenizer
-        )
+        processor = replace_tokenizer(model, processor, texts, held_out_texts, args.new_tokenizer)
         has_new_tokens = True
         print(f"Trained a new tokenizer of {len(processor.tokenizer) - 1} tokens and the blank")
     else:
-        processor, characters = add_characters(model, processor, corpus.training_texts + corpus.held_out_texts)
+        processor, characters = add_characters(model, processor, texts + held_out_texts)
         has_new_tokens = bool(characters)
         print(f"Added {len(characters)} characters that the tokenizer could not write")
 
-    torch.manual_seed(args.seed)
     cache = None
     if args.freeze_encoder:
-        cache = EncoderCache(model.encoder, processor.feature_extractor, args.cache)
+        try:
+            cache = EncoderCache(model.encoder, processor.feature_extractor, args.cache)
+        except OSError as error:
+            raise DataError(f"cannot write to {args.cache}: {error.strerror}. Choose another --cache.") from None
         model.encoder = AlreadyEncoded()
     else:
         model.encoder.layerdrop = 0  # Its default of 0.1 now and then skips a layer that the model cannot do without.
@@ -159,8 +162,12 @@ def train(
 ) -> Iterator[Step]:
     """Take the steps, and yield after each."""
     model, rng = recogniser.model, random.Random(args.seed)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=args.learning_rate, fused=True)
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    groups = [
+        {"params": parameter, "lr": args.learning_rate or (LORA_RATE if "lora_" in name else FULL_RATE)}
+        for name, parameter in parameters.items()
+    ]
+    optimizer = torch.optim.AdamW(groups, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / args.steps)
     for _ in range(args.steps):
         batch = recogniser.training_inputs([draw_clip(corpus, rng, args.seconds) for _ in range(args.batch_size)])
@@ -172,7 +179,7 @@ def train(
 
         loss = summed_loss(batch) / batch["label_counts"].sum().clamp(min=1)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0, error_if_nonfinite=True)
+        torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0, error_if_nonfinite=True)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
@@ -240,7 +247,7 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespac
     add("--steps", type=int, default=200, help="default: %(default)s")
     add("--batch-size", type=int, default=4, help="default: %(default)s")
     add("--seconds", type=float, default=0, help="join utterances into clips of at least this length")
-    add("--learning-rate", type=float, default=3e-4, help="default: %(default)s")
+    add("--learning-rate", type=float, help=f"default: {LORA_RATE} for LoRA, {FULL_RATE} for layers trained in full")
     add("--held-out", type=int, default=60, help="the most utterances to score; default: %(default)s")
     add("--no-fuse", action="store_true", help="use transformers' own joiner and loss, to compare")
     add("--seed", type=int, default=0, help="default: %(default)s")
@@ -249,8 +256,10 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespac
     for name in ("steps", "batch_size", "held_out", "new_tokenizer"):
         if (value := getattr(args, name)) is not None and value < 1:
             parser.error(f"--{name.replace('_', '-')} must be at least 1; got {value}")
-    if not (0 <= args.seconds <= 400 and 0 < args.learning_rate <= 1):
-        parser.error("--seconds must lie in [0, 400], and --learning-rate in (0, 1]")
+    if not 0 <= args.seconds <= 400:
+        parser.error(f"--seconds must lie in [0, 400]; got {args.seconds}")
+    if args.learning_rate is not None and not 0 < args.learning_rate <= 1:
+        parser.error(f"--learning-rate must lie in (0, 1]; got {args.learning_rate}")
     if args.held_out_data and args.data.is_dir():
         parser.error(f"--held-out-data needs --data to be a manifest; got the folder {args.data}")
     return args

@@ -7,6 +7,7 @@ and then, for TDT, a row for each duration.
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,9 +51,7 @@ def add_characters(model: Any, processor: Any, texts: Sequence[str]) -> tuple[An
     tokenizer = _tokenizer_like(processor.tokenizer, settings)
     _check(texts, tokenizer, "Pass --new-tokenizer, or change that text.")
 
-    # A new token starts as the average token. Its logit is then never the highest, so decoding stays as it was.
-    everything = list(range(tokens))
-    _rebuild_layers(model, [[token] for token in everything] + [everything] * len(characters))
+    _rebuild_layers(model, [[token] for token in range(tokens)] + [[] for _ in characters])
     return _processor_with(tokenizer, processor), characters
 
 
@@ -77,15 +76,14 @@ def replace_tokenizer(model: Any, processor: Any, texts: Sequence[str], held_out
     tokenizer = ParakeetTokenizer(tokenizer_object=backend, unk_token="<unk>", pad_token="<pad>")
     _check([*texts, *held_out], tokenizer, "Change that text.")
 
-    # A new token starts as the average of the old tokens that spell it, which keeps much of what the model knows.
-    old, everything = processor.tokenizer, list(range(model.config.vocab_size))
-    sources = []
+    # A token starts from the old tokens that spell it, which keeps much of what the model knows.
+    old, sources = processor.tokenizer, []
     for piece in tokenizer.convert_ids_to_tokens(range(len(tokenizer))):
         spelling = [token.id for token in old.backend_tokenizer.model.tokenize(piece)]
-        sources.append(spelling if spelling and old.unk_token_id not in spelling else everything)
+        sources.append([] if old.unk_token_id in spelling else spelling)
     blank = tokenizer.convert_tokens_to_ids(processor.blank_token)
     sources[blank] = [model.config.blank_token_id]
-    sources[tokenizer.pad_token_id] = everything
+    sources[tokenizer.unk_token_id] = sources[tokenizer.pad_token_id] = list(range(model.config.vocab_size))
     _rebuild_layers(model, sources)
 
     model.config.blank_token_id = model.decoder.blank_token_id = model.generation_config.decoder_start_token_id = blank
@@ -96,17 +94,23 @@ def replace_tokenizer(model: Any, processor: Any, texts: Sequence[str], held_out
 
 @torch.no_grad()
 def _rebuild_layers(model: Any, sources: list[list[int]]) -> None:
-    """Make a new embedding and output layer, in which each token's row is the mean of its ``sources``' old rows."""
-    old_tokens, tokens = model.config.vocab_size, len(sources)
-    head = model.joint.head
+    """Make a new embedding and output layer. Each token's rows are the mean of the old rows that its source lists.
+
+    A token with no source gets a random embedding, and a logit a little below the blank's. So decoding does not write
+    it yet, but soon can: an average token's logit lies some 30 below the best, which would take thousands of steps.
+    """
+    old_tokens, tokens, head = model.config.vocab_size, len(sources), model.joint.head
+    unknown = [token for token, source in enumerate(sources) if not source]
 
     def token_rows(old: Tensor) -> Tensor:
-        average = old[:old_tokens].mean(dim=0)
-        return torch.stack([average if len(rows) == old_tokens else old[rows].mean(dim=0) for rows in sources])
+        return torch.stack([old[source or [model.config.blank_token_id]].mean(dim=0) for source in sources])
 
-    model.decoder.embedding = nn.Embedding.from_pretrained(token_rows(model.decoder.embedding.weight), freeze=False)
+    embedding, bias = token_rows(model.decoder.embedding.weight), token_rows(head.bias)
+    embedding[unknown] = torch.randn_like(embedding[unknown]) * model.decoder.embedding.weight.std()
+    bias[unknown] -= math.log(len(unknown) + 1)  # Together, they are less likely than the blank.
+    model.decoder.embedding = nn.Embedding.from_pretrained(embedding, freeze=False)
     head.weight = nn.Parameter(torch.cat([token_rows(head.weight), head.weight[old_tokens:]]))
-    head.bias = nn.Parameter(torch.cat([token_rows(head.bias), head.bias[old_tokens:]]))
+    head.bias = nn.Parameter(torch.cat([bias, head.bias[old_tokens:]]))
     head.out_features = len(head.weight)
 
     model.config.vocab_size = model.joint.vocab_size = tokens
