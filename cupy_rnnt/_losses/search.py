@@ -104,18 +104,18 @@ class Search(Generic[Array, Lattice]):
         states = device.contiguous(device.cast(self.inputs["predictor_out"][b, :positions], "float32"))
         mean = device.empty((1, states.shape[1]), "float32")
         device.matmul(device.to_device(np.full((1, positions), 1 / positions, np.float32)), states, mean)
-        inputs = {name: device.to_device(array[classes]) for name, array in self._layer.items()}
+        # oneDNN keeps a kernel for each shape of layer, so repeats fill the classes up to a power of two.
+        padded = np.resize(classes, 1 << (len(classes) - 1).bit_length())
+        inputs = {name: device.to_device(array[padded]) for name, array in self._layer.items()}
         inputs |= {"encoder_out": self.inputs["encoder_out"][b : b + 1, :frames], "predictor_out": mean[None]}
 
         options = Options(activation=self.problem.options.activation, chunk_bytes=self.problem.options.chunk_bytes)
-        one_column = describe(
-            Spec((1, frames, 1, len(classes)), "float32"), {"targets": Spec((1, 0), "int64")}, options
-        )
+        one_column = describe(Spec((1, frames, 1, len(padded)), "float32"), {"targets": Spec((1, 0), "int64")}, options)
         model, rows = JointModel(self.backend, one_column, Buffers(inputs, {}, {})), device.to_device(np.arange(frames))
         logits, start = device.empty((frames, len(classes)), "float32"), 0
         for chunk in model.chunks(Selection(rows, rows, np.array([frames]))):
             stop = start + chunk.logits.shape[0]
-            device.assign(logits[start:stop], chunk.logits)
+            device.assign(logits[start:stop], chunk.logits[:, : len(classes)])
             start = stop
         return logits
 

@@ -66,3 +66,12 @@ def test_a_step_keeps_float32s_digits_under_autocast_and_lets_the_user_turn_it_o
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert_agree(run(*joint, **TANH, reduction="none"), expected)
     assert not shapes
+
+
+def test_aligning_in_pieces_compiles_no_kernel_for_each_new_transcript(shapes):
+    joint = random_joint((128,), (80,), classes=100, size=512)
+    joint.targets[0], counts = np.arange(80), []
+    for labels in (66, 73, 80):  # The rough path's layer has a class for each.
+        TorchFrontEnd("torch").joint_rnnt_align(*joint[:6], np.array([labels]), **TANH, piece_frames=64)
+        counts.append(len({weight for _, weight in shapes}))
+    assert counts == [2, 2, 2]  # That layer and the model's own.
