@@ -36,6 +36,9 @@ without_subclasses: Any = getattr(torch._C, "DisableTorchFunctionSubclass", None
 without_dispatch: Any = getattr(torch._C, "_DisableTorchDispatch", None)
 keeps_graph: Any = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
 
+_refuse_reads: Any = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # Not every build has it.
+_NO_POINTER = "This tensor of the fused joiner has no values yet, and so no data pointer. Use its detach()."
+
 
 def _if_own(function: Any, module: Any) -> Any:
     """The function, unless somebody has put it in place of the module's own."""
@@ -84,6 +87,8 @@ def without_memory(cls: type, shape: Sequence[int], dtype: torch.dtype, device: 
     tensor = _wrapper(_Blank if cls is Tensor else cls, shape, dtype=dtype, device=device)
     _refuse_pointer(tensor)  # Or DLPack and extensions would be handed a null pointer.
     with without_dispatch():
+        if _refuse_reads:  # Or a kernel would follow that pointer, after ``other.data = tensor``.
+            _refuse_reads(tensor.untyped_storage()._cdata, _NO_POINTER)
         return tensor.detach() if cls is Tensor else tensor
 
 

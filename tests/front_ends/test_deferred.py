@@ -259,6 +259,25 @@ def test_values_that_are_made_late_are_pytorchs_own(name):
     assert_same_step(step(AWKWARD[name], module()), step(AWKWARD[name], unfused))
 
 
+def test_a_layer_may_change_the_hidden_layer_in_place():
+    """Unfused, that is an error, because the backward of tanh reads its own result."""
+    assert_same_step(step(before(lambda x: x.mul_(3)), module()), step(before(lambda x: 3 * x), unfused))
+
+
+def test_saved_tensors_may_be_offloaded_and_used_twice():
+    def twice(loss):
+        def run(*given):
+            with torch.autograd.graph.save_on_cpu():
+                value = loss(*given)
+            value.backward(retain_graph=True)
+            return value
+
+        return run
+
+    for make in (Adapted, CURVED):
+        assert_same_step(step(make, twice(module())), step(make, twice(unfused)))
+
+
 def test_frozen_inputs_and_a_change_without_gradients():
     def formula(self, hidden):
         copy = hidden.clone()
@@ -388,6 +407,20 @@ def test_the_mask_of_stored_logits_does_not_change_with_the_padding():
     padded = loss(encoder, predictor, layer, [[1, 2, 3, 0, 0], [4, 5, 0, 0, 0]], *TRANSCRIPTS[1:], seed=7)
     tight = [loss(encoder[:, :5], predictor[:, :4], layer, *TRANSCRIPTS, seed=seed) for seed in (7, 8)]
     assert padded.item() == pytest.approx(tight[0].item(), rel=1e-6) != tight[1].item()
+
+
+def test_an_exported_step_draws_a_new_mask_at_each_call():
+    class Joiner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.loss = linear(), module(dropout=0.5)
+
+        def forward(self, encoder, predictor, *transcripts):
+            return self.loss(encoder, predictor, self.layer, *transcripts)
+
+    given = *(side.detach() for side in sides()), *map(torch.tensor, TRANSCRIPTS)
+    exported = torch.export.export(Joiner(), given).module()
+    assert exported(*given) != exported(*given)
 
 
 def test_a_second_call_of_an_adapter_drops_other_units():

@@ -44,14 +44,14 @@ def logits_of(layer: nn.Module, hidden: Hidden) -> Any:
     parts, sides = dict(layer.named_modules()), (hidden.encoder_out, hidden.predictor_out)
     if _private.transformed(sides) or _private.is_tracing():
         hidden.give_up(Unfusable("it runs under torch.func or a tracer", "call joint_rnnt_loss there"))
-    elif hidden.dropout and hidden.seed is None:
-        hidden.seed = int(draw_seed())
-    if not _private.can_defer():
+    elif not _private.can_defer():
         hidden.give_up(Unfusable(f"PyTorch {torch.__version__} cannot defer a tensor", "use a version in the docs"))
-    if not hidden.obstacle and (_private.has_function_mode() or any(type(side) is not Tensor for side in sides)):
+    elif _private.has_function_mode() or any(type(side) is not Tensor for side in sides):
         hidden.give_up(Unfusable("a TorchFunctionMode or a tensor subclass may change its operations", "use neither"))
     if hidden.obstacle or 0 in hidden.shape:
         return layer(hidden.values(*sides))
+    if hidden.dropout and hidden.seed is None:
+        hidden.seed = int(draw_seed())
     hidden.adapter_dropout = lora_dropout_of(parts) if hidden.owner else 0.0
     kind = torch.promote_types(hidden.dtype, torch.float32)
     identity = nn.functional.pad(torch.eye(hidden.shape[3], dtype=kind, device=sides[0].device), (0, 0, 1, 0))

@@ -59,7 +59,7 @@ class Hidden:
         else:
             beside = predictor_out[torch.arange(len(self.band), device=self.band.device)[:, None, None], self.band]
         activated = ACTIVATIONS[self.activation](encoder_out[:, :, None] + beside).to(self.dtype).contiguous()
-        if self.seed is None or not self.dropout:  # Only a tracer or torch.func leaves dropout without a seed.
+        if self.seed is None or not self.dropout:  # A step that was never deferred, as under a tracer, draws no seed.
             return functional.dropout(activated, self.dropout)
         return self.dropped(activated)
 

@@ -49,12 +49,13 @@ class Call:
             return values, ([get_gradient_edge(values)], [get_gradient_edge(each) for each in trained])
 
     def run(self) -> None:
-        values, self.graph = self.values_and_graph()
+        values, graph = self.values_and_graph()
         if (result := _private.revived(self.result)) is not None:
             result.fill(values)
         self.has_run = True
-        if any(type(each) is not Tensor for each in self.operands):  # Only the sides are small enough to keep.
-            self.operands = []
+        # Backward makes the hidden layer again, since an activation's graph would not notice a change to its result.
+        if any(type(each) is not Tensor for each in self.operands):
+            self.operands, self.graph = [], graph
 
 
 def run_waiting_calls(hidden: Hidden) -> None:
@@ -81,8 +82,7 @@ class Node(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         call, is_differentiated = ctx.call, torch.is_grad_enabled()
         run_waiting_calls(call.hidden)  # A custom function may have used the tensor without reading it.
-        # A second derivative passes through the activation's graph and frees it, so it gets a graph of its own.
-        outputs, inputs = call.values_and_graph()[1] if is_differentiated and call.operands else call.graph
+        outputs, inputs = call.values_and_graph()[1] if call.operands else call.graph
         keeps = _private.keeps_graph() or is_differentiated
         gradients = iter(torch.autograd.grad(outputs, inputs, [upstream], keeps, is_differentiated, allow_unused=True))
         return tuple(next(gradients) if is_needed else None for is_needed in ctx.needs_input_grad)
