@@ -26,7 +26,7 @@ from cupy_rnnt._arrays.plot import plot_alignment
 from cupy_rnnt._losses import Alignment
 from cupy_rnnt._topology import TDT, MultiBlank
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "TDT",

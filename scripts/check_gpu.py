@@ -251,7 +251,8 @@ def _plan(options: argparse.Namespace, scratch: Path) -> list[tuple[list[Part], 
     stages = []
     if "first" in chosen:
         stages.append(([_proof(name, options, scratch) for name in options.front_ends], PROOFS_SHARE * ends["first"]))
-        rows = "--suite", "joint", "--no-peers", "--only", REHEARSED_ROWS if options.rehearse else HEADLINE_ROWS
+        rows = ["--suite", "joint", "--only", REHEARSED_ROWS if options.rehearse else HEADLINE_ROWS]
+        rows += [] if any(argument.startswith("--peer") for argument in options.benchmark) else ["--no-peers"]
         if importlib.util.find_spec("torch"):  # The benchmark runs on it.
             stages.append(([_benchmark("headline", options, *options.benchmark, *rows)], ends["first"]))
     if "testing" in chosen:

@@ -5,7 +5,7 @@ source "$(dirname "$0")/environment.sh"
 
 install_apart newest --editable '.[test,cuda13]'
 run_pytest "$python" -n auto --maxprocesses 8 --dist worksteal \
-    tests/front_ends tests/drop_ins tests/project/test_released.py "$@"
+    tests/front_ends tests/drop_ins tests/losses/test_kept_logits.py tests/project/test_released.py "$@"
 
 if [ $# = 0 ]; then
     # PyTorch pins an older compiler than a user of CuPy alone gets.

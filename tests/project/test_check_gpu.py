@@ -79,6 +79,13 @@ def test_the_first_part_times_flash_rnnts_three_batches_untrained_and_trained_li
     assert {(case.dtype, case.hidden, case.tokens, case.dropout) for case in cases} == {("float16", 640, 1024, 0.1)}
 
 
+def test_the_proof_for_pytorch_goes_through_cupys_own_launches(tmp_path):
+    command = [sys.executable, ROOT / "scripts" / "gpu_proof.py", "torch", tmp_path / "found.json", "--rehearse"]
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": python_path()}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert set(json.loads((tmp_path / "found.json").read_text())["ways"]["eager"]["launches"]) == set(KERNELS)
+
+
 def test_the_proof_fails_for_right_results_that_no_kernel_computed(tmp_path):
     """Here the arrays never leave the CPU."""
     program = "import gpu_proof as p; p._with_cupy = lambda _: p._self_check.with_arrays; raise SystemExit(p.main())"
