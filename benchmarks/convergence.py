@@ -31,13 +31,15 @@ Runs = dict[str, list[list[Point]]]  # For each loss, each seed's points.
 
 class Loss(NamedTuple):
     label: str
-    colour: str
+    colour: str | None  # None leaves it out of the picture.
 
 
 LOSSES = {
     "fused": Loss("Fused loss", "#dd6b20"),
     "stored": Loss("Stored logits, transformers' loss", "#2b6cb0"),
     "pruned": Loss("Pruned loss", "#2f855a"),
+    # It skips no cell and hardly rounds. So it shows how far rounding alone moves the run on stored logits.
+    "float64": Loss("Float64", None),
 }
 
 
@@ -94,7 +96,7 @@ def print_tables(runs: Runs, folder: Path) -> None:
         print("|", " | ".join([title, *cells]), "|")
 
     first = runs["fused"][0]
-    print("| |", " | ".join(loss.label for loss in LOSSES.values()), "|\n|---|---|---|---|")
+    print("| |", " | ".join(loss.label for loss in LOSSES.values()), "|\n|---|" + "---|" * len(LOSSES))
     for index, point in enumerate(first):
         row(f"Errors in {point['words']} words at step {point['step']}, %", error_rate, 1, index)
     for index, point in enumerate(first):
@@ -105,17 +107,15 @@ def print_tables(runs: Runs, folder: Path) -> None:
 
 
 def print_distances(folder: Path) -> None:
-    """Say how far each run's last weights lie from those of stored logits, beside how far another seed's do."""
+    """Say how far each run's last weights lie from float64's, beside how far another seed's do."""
     import torch
 
     def distance(one: str, other: str) -> str:
         return f"{torch.dist(*(torch.load(folder / name / 'weights.pt') for name in (one, other))):.3g}"
 
-    for loss in ("fused", "pruned"):
-        print(f"Weights, {loss} against stored:", *(distance(f"{loss}_{seed}", f"stored_{seed}") for seed in SEEDS))
-    print(
-        "Weights, stored, seed against seed:", *(distance(f"stored_{seed}", f"stored_{SEEDS[0]}") for seed in SEEDS[1:])
-    )
+    for loss in ("fused", "stored", "pruned"):
+        print(f"Weights, {loss} against float64:", *(distance(f"{loss}_{seed}", f"float64_{seed}") for seed in SEEDS))
+    print("Weights, seed against seed:", *(distance(f"float64_{seed}", f"float64_{SEEDS[0]}") for seed in SEEDS[1:]))
 
 
 def draw(runs: Runs, path: Path) -> None:
@@ -124,10 +124,10 @@ def draw(runs: Runs, path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.add_subplot(xlabel="CPU seconds of training, on one thread", ylabel="Held-out word errors, %")
     for name, loss in LOSSES.items():
-        for seed, points in enumerate(runs[name]):
+        for seed, points in enumerate(runs[name] if loss.colour else ()):
             seconds, rates = [point["cpu_seconds"] for point in points], [error_rate(point) for point in points]
             axes.plot(seconds, rates, ".-", color=loss.colour, linewidth=1, label=None if seed else loss.label)
-    axes.set(xlim=(0, None), ylim=(0, 100))
+    axes.set(xlim=(0, None), ylim=(0, None))
     axes.set_title("Parakeet TDT 0.6B learns a new vocabulary: three seeds for each loss", loc="left", fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e2e8f0")
@@ -141,8 +141,8 @@ def main() -> None:
     add = parser.add_argument
     add("--root", type=Path, default=Path("/"), help="where the packages were unpacked; default: %(default)s")
     add("--model", default="nvidia/parakeet-tdt-0.6b-v3", help="a name or folder; default: %(default)s")
-    add("--steps", type=int, default=90, help="default: %(default)s")
-    add("--score-every", type=int, default=15, metavar="STEPS", help="default: %(default)s")
+    add("--steps", type=int, default=200, help="default: %(default)s")
+    add("--score-every", type=int, default=25, metavar="STEPS", help="default: %(default)s")
     add("--output", type=Path, default=Path("runs/convergence"), help="default: %(default)s")
     add("--picture", type=Path, default=ROOT / "docs/images/convergence.png", help="default: %(default)s")
     args = parser.parse_args()

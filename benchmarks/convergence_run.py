@@ -76,13 +76,15 @@ def fill_cache(args: argparse.Namespace) -> None:
 
 def run(loss: str, score_every: int, args: argparse.Namespace) -> None:
     """Train, and add a line to progress.jsonl after every few steps. Save the weights at the end."""
-    args.no_fuse = loss != "fused"
+    args.no_fuse = loss in ("stored", "pruned")
     corpus = example.load_corpus(args)
     recogniser, _ = example.prepare(corpus, args)
     weights = [*recogniser.model.parameters()]  # Without the pruned loss's own.
     summed_loss = PrunedLoss(recogniser.model) if loss == "pruned" else recogniser.summed_loss
     inputs_digest = hashlib.sha256(nn.utils.parameters_to_vector(weights).detach().numpy())
     cells: list[int] = []
+    if loss == "float64":
+        recogniser.model.double().encoder_projector.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
 
     def watched_loss(batch: Any) -> Tensor:
         frames = batch["attention_mask"].sum(dim=1)
@@ -115,12 +117,12 @@ def run(loss: str, score_every: int, args: argparse.Namespace) -> None:
             print(f"Step {len(steps)}: {errors} errors in {words} words", flush=True)
             cells.clear()
             scored.clear()
-    torch.save(nn.utils.parameters_to_vector(weights).detach(), args.output / "weights.pt")
+    torch.save(nn.utils.parameters_to_vector(weights).detach().float(), args.output / "weights.pt")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("job", choices=["encode", "fused", "stored", "pruned"])
+    parser.add_argument("job", choices=["encode", "fused", "stored", "pruned", "float64"])
     parser.add_argument("--score-every", type=int, default=50)
     own, for_example = parser.parse_known_args()
     if own.job == "encode":

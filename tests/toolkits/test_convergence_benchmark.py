@@ -51,8 +51,9 @@ def test_it_trains_with_each_loss_and_draws(root, monkeypatch, capsys):
     monkeypatch.setattr(convergence, "SEEDS", (0, 1))
     run()
     assert "| CPU seconds |" in capsys.readouterr().out and (root / "picture.png").read_bytes().startswith(b"\x89PNG")
-    fused, stored, pruned = (convergence.read_progress(root / "runs" / f"{loss}_0") for loss in convergence.LOSSES)
-    assert [point["loss"] for point in fused] == pytest.approx([point["loss"] for point in stored], rel=1e-4)
+    fused, stored, pruned, exact = (convergence.read_progress(root / f"runs/{loss}_0") for loss in convergence.LOSSES)
+    for other in stored, exact:
+        assert [point["loss"] for point in fused] == pytest.approx([point["loss"] for point in other], rel=1e-4)
     assert pruned[-1]["share_scored"] < fused[-1]["share_scored"] == 1  # The vocabulary is too small for the screen.
     other_seed = convergence.read_progress(root / "runs" / "fused_1")
     assert other_seed[-1]["first_weights_and_batches"] != fused[-1]["first_weights_and_batches"]
