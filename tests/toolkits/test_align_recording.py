@@ -280,7 +280,6 @@ def test_a_rerun_takes_nothing_outdated_or_unfinished_for_done(run, monkeypatch,
         lambda: Path("a.txt").write_text(FOX.lower()),
         lambda: os.utime("a.wav", (0, 0)),
         lambda: os.utime("model/model.safetensors", (0, 0)),
-        lambda: Path("out/a.jsonl").write_text(""),
         Path("out/a.srt").unlink,
     ]
     for change in changes:
@@ -296,6 +295,39 @@ def test_a_rerun_takes_nothing_outdated_or_unfinished_for_done(run, monkeypatch,
         patch.setattr(Path, "replace", stop_at_the_manifest)
         run("a.wav", "--keep-all")
     assert not is_skipped() and not is_skipped("--language", "en") and manifest("out/a.jsonl")[0]["lang"] == "en"
+
+
+def test_no_file_that_a_user_wrote_or_edited_is_overwritten(run, capsys):
+    record("in/a.wav", FOX, DOG)
+    record("in/b.mono.flac", "she said")
+    Path("out").mkdir()
+    Path("out/a.srt").write_text("Mine")
+    with pytest.raises(SystemExit, match=r"would overwrite out/a\.srt"):
+        run("in/a.wav")
+    Path("out/a.srt").rename("mine.srt")
+    run("in")
+
+    curated = read("out/a.jsonl").splitlines()[1].encode("utf-8-sig")
+    Path("out/a.jsonl").write_bytes(curated)
+    run("in")
+    assert texts("out/manifest.json") == [DOG, "she said"]
+    with pytest.raises(SystemExit, match="1 of 2 recordings could not"):
+        run("in", "--keep-all")
+    assert "would overwrite out/a.jsonl, which is edited" in capsys.readouterr().err
+    Path("out/manifest.json").write_bytes(curated)
+    with pytest.raises(SystemExit, match=r"would overwrite out/manifest\.json"):
+        run("in")
+    assert Path("out/a.jsonl").read_bytes() == Path("out/manifest.json").read_bytes() == curated
+
+
+def test_results_beside_the_recordings_are_not_taken_for_inputs(run, capsys):
+    record("in/a.aiff", FOX)
+    Path("in/a.txt").unlink()
+    Path("in/a.vtt").write_text(VTT)
+    for _ in range(2):
+        run("in", "--output", "in")
+    assert "already done" in capsys.readouterr().out and texts("in/manifest.json") == [FOX]
+    assert Path("in/a.mono.flac").exists()
 
 
 def test_a_manifest_as_windows_saves_it_with_bad_lines(run, capsys):
@@ -368,6 +400,17 @@ def test_all_of_a_file_is_read(tmp_path, name, parts):
     assert not is_fit_for_loaders(tmp_path / name, len(samples) / 16000)
 
 
+def test_sound_that_starts_late_or_has_holes_keeps_the_videos_times(tmp_path):
+    with av.open(tmp_path / "a.mkv", "w") as container:
+        video, sound = container.add_stream("mpeg4", 25), container.add_stream("pcm_s16le", 16000, layout="mono")
+        container.mux([*video.encode(av.VideoFrame(video.width, video.height)), *video.encode(None)])
+        for second in (2, 5):
+            frame = av.AudioFrame.from_ndarray(np.full((1, 16000), 2**14, np.int16), "s16", "mono")
+            frame.rate, frame.pts = 16000, 16000 * second
+            container.mux(sound.encode(frame))
+    assert read_audio(tmp_path / "a.mkv", 16000)[:, 0].tolist() == np.repeat([0, 0, 0.5, 0, 0, 0.5], 16000).tolist()
+
+
 @pytest.mark.parametrize(
     ("transcript", "arguments", "message"),
     [
@@ -378,11 +421,12 @@ def test_all_of_a_file_is_read(tmp_path, name, parts):
         (b"\r\n", "a.wav a.txt", "a.txt holds no words"),
         ("мир".encode(), "a.wav a.txt", "can write none of the text"),
         (b"dog", "a.wav a.srt", "a.srt is not valid SRT"),
+        (f"{VTT}00:02,000 --> 00:03,000\ndog".encode(), "a.wav a.txt", "not valid SRT or WebVTT: .*00:02,000"),
         (b"dog", "a.wav absent.txt", "cannot read absent.txt"),
         (b"dog", "absent.wav a.txt", "absent.wav: No such file"),
         (b"dog", "a.txt a.txt", "cannot read a.txt as audio"),
         (b"dog", "a.wav a.txt --model out", "cannot load the model out"),
-        (b"dog", "a.wav a.srt --output .", "would overwrite a.srt"),
+        (f"{SRT}dog".encode(), "a.wav a.srt --output .", "would overwrite a.srt, which is an input"),
         (b"dog", "a.wav a.txt --output .", "would overwrite a.srt"),
         (b"dog", ". a.txt", "a.txt cannot be their transcript"),
         (b"dog", "model", "model holds no recordings"),

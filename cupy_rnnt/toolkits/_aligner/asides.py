@@ -22,7 +22,11 @@ _NOTE = re.compile(
     "|".join(rf"\{left}{{1,2}}[^\{left}\{right}]{{1,300}}\{right}{{1,2}}" for left, right in _BRACKETS.items())
     + r"|(?<![\w*])\*\w[^*\n]{0,40}\*(?![\w*])"
 )
-_TIME_CODE = re.compile(r"(?<![\w:])#?\d{1,3}(?::\d\d){1,3}(?:[.,;:-]\d{1,3}(?![\d:]))?(?![\w])")
+_TIME_CODE = re.compile(
+    r"(?<![\w:])#?\d{1,3}(?:[:;]\d\d){1,3}(?:[.,;:-]\d{1,3}(?![\d:]))?(?!\w)"
+    r"|(?:^ {0,8}|(?<=\t))\d[\d.]{0,15}(?=\t| {2})",  # Seconds, or a line's number, in a column.
+    re.MULTILINE,
+)
 # While labels are looked for, these stand for each character of a note and of a time code.
 _NOTE_MASK, _TIME_MASK = "\x00", "\x01"
 _MASK = f"[{_NOTE_MASK}{_TIME_MASK}]"
@@ -31,8 +35,10 @@ _NAME_PART = r"(?:(?i:mrs?|ms|dr|prof|st|jr|sen|rep|\w)\.|[\w#](?:[\w'\u2019&#/@
 _NAME = rf"(?P<name>{_NAME_PART}(?: {{1,2}}{_NAME_PART}){{0,4}})"
 _COLON = rf"(?:[ \t\xa0*-]|{_MASK}){{0,60}}[:\uff1a](?!//)"
 _LABEL = re.compile(rf"^{_LEAD}{_NAME}{_COLON}", re.MULTILINE)
-# These are labels only if the name has capitals: in mid-line, beside a time code, and on a line above a sentence.
+# These are labels only if the name has capitals: before a tab or a dash, as "Q." or "Mr. SMITH.", in mid-line,
+# beside a time code, and on a line above a sentence.
 _DOUBTFUL_LABELS = [
+    re.compile(rf"^{_LEAD}{_NAME}(?:(?=\t)| [\u2013\u2014-](?= )|(?<=[A-Z])\.(?= .{{0,80}}[a-z]))", re.MULTILINE),
     re.compile(rf"(?<=[^\w\s])[ \t]{_LEAD}{_NAME}{_COLON}"),
     re.compile(rf"^{_LEAD}{_NAME}(?<![.,])(?=[ \t*|-]{{0,20}}{_TIME_MASK})", re.MULTILINE),
     re.compile(rf"{_TIME_MASK}[ \t*|-]{{1,20}}{_NAME}(?<![.,])(?=[ \t*]{{0,20}}$)", re.MULTILINE),

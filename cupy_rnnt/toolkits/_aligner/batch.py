@@ -20,7 +20,7 @@ from cupy_rnnt.toolkits._aligner.jobs import MONO_SUFFIX, BadInputError, Job, is
 from cupy_rnnt.toolkits._aligner.opening import load_model, opened
 from cupy_rnnt.toolkits._aligner.reading import Transcript, is_fit_for_loaders, read_audio, read_text
 from cupy_rnnt.toolkits._aligner.recording import Recording, read_recording
-from cupy_rnnt.toolkits._aligner.results import Results, claim_joint_manifest, digest, stamp, write_whole
+from cupy_rnnt.toolkits._aligner.results import Results, digest, stamp
 from cupy_rnnt.toolkits._aligner.segments import entry_of, hear, segments_of
 from cupy_rnnt.toolkits._aligner.timed_text import ctm, subtitles
 
@@ -48,7 +48,7 @@ def _say(line: str, file: Any = None) -> None:
 
 class _Batch:
     def __init__(self, args: argparse.Namespace, jobs: list[Job]) -> None:
-        self.args, self.manifests = args, list[Path]()
+        self.args, self.manifests = args, list[str]()
         self.first_language: str | None = None  # Of a model that has an adapter for each.
         paths = [args.audio, *(job.audio for job in jobs), *(job.transcript for job in jobs)]
         self.inputs = {path.resolve() for path in paths if isinstance(path, Path)}
@@ -58,15 +58,17 @@ class _Batch:
         self.settings = [digest(code), args.model, *map(stamp, files), args.min_score, args.keep_all]
 
     def align_all(self, jobs: list[Job | BadInputError]) -> None:
-        joint = claim_joint_manifest(self.args.output, self.inputs)
+        joint = Results.of_run(self.args.output)
+        joint.refuse_to_overwrite(self.inputs)
         for job in tqdm(jobs, "recordings", unit="recording"):
             try:
                 _say(self.align(job))
             except BadInputError as error:
                 _say(f"error: {error}", sys.stderr)
-        write_whole(joint, b"".join(path.read_bytes() for path in self.manifests))
-        _say(f"{len(self.manifests)} of {len(jobs)} recordings are done. Their kept segments are together in {joint}")
-        if failed := len(jobs) - len(self.manifests):
+        joint.write({".json": "".join(self.manifests).encode()})
+        done = len(self.manifests)
+        _say(f"{done} of {len(jobs)} recordings are done. Their kept segments are together in {joint.path('.json')}")
+        if failed := len(jobs) - done:
             raise BadInputError(f"{failed} of {len(jobs)} recordings could not be aligned. The causes are above.")
 
     def align(self, job: Job | BadInputError) -> str:
@@ -74,18 +76,18 @@ class _Batch:
         if isinstance(job, BadInputError):
             raise job
         try:
-            results = Results(self.args.output, job.audio)
-            results.refuse_to_overwrite(self.inputs)
+            results = Results.of_recording(self.args.output, job.audio)
             transcript = read_text(job.transcript, self.args.encoding)
             source = digest([self.settings, stamp(job.audio), transcript, job.language, self.args.output.resolve()])
             summary = "already done." if results.is_done(source) else self._write(job, transcript, results, source)
+            lines = results.path(".jsonl").read_text(encoding="utf-8-sig").split("\n")  # It may have been edited.
         except OSError as error:
             raise BadInputError(f"{error.filename or job.audio}: {error.strerror or error}.") from None
         except BadInputError:
             raise
         except Exception as error:  # Whatever one recording does to a toolkit, the others go on.
             raise BadInputError(f"{job.audio}: {type(error).__name__}: {error}") from None
-        self.manifests.append(results.path(".jsonl"))
+        self.manifests.append("".join(f"{line}\n" for line in lines if line.strip()))
         return f"{job.audio}: {summary} The files are {results.path('.*')}"
 
     @functools.cached_property
@@ -100,6 +102,7 @@ class _Batch:
         return module.to("cuda" if torch.cuda.is_available() else "cpu"), processor
 
     def _write(self, job: Job, transcript: Transcript, results: Results, source: str) -> str:
+        results.refuse_to_overwrite(self.inputs)
         (module, processor), keep_all = self.loaded, self.args.keep_all
         self._choose_adapter(job.language)
         with opened(module, processor, job.language) as model:

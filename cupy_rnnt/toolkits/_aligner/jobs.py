@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 MONO_SUFFIX = ".mono.flac"  # Of the copies that the command writes itself.
+RECORDS = ".done"  # The folder in which it notes what it has written.
 _MANIFESTS = (".json", ".jsonl", ".ndjson")
-_TRANSCRIPTS = (".txt", ".srt", ".vtt")  # In the order in which they are preferred.
+_TRANSCRIPTS = (".txt", ".vtt", ".srt")  # In the order in which they are preferred. An SRT may be the command's own.
 _AUDIO = (
     ".aac .aif .aifc .aiff .amr .au .avi .caf .flac .m4a .m4b .m4v .mka .mkv .mov .mp2 .mp3 .mp4 .mpeg .mpg .oga .ogg "
     ".opus .sph .w64 .wav .webm .wma .wmv .wv"
@@ -50,7 +51,7 @@ def _of_folder(folder: Path, transcripts: Path, language: str | None) -> Iterato
     """Go through the subfolders too, but not through what is hidden, such as the ._talk.wav that macOS leaves."""
     own = _transcripts_in(transcripts)
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name.endswith(MONO_SUFFIX):
+        if path.name.startswith(".") or (path.name.endswith(MONO_SUFFIX) and (folder / RECORDS).exists()):
             continue
         try:
             if path.is_dir():

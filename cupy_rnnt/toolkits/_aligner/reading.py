@@ -22,6 +22,7 @@ from cupy_rnnt.toolkits._aligner.transcript import FORMATTING, runs_of
 _SRT_START = re.compile(r"\s*\d+\s*\n *\d+:\d+:\d+[,.]\d+ *-->")
 _VOICE = re.compile(r"<v[ .]([^>]*)>")
 _WORD_TIME = re.compile(r"<[\d:.]+>")
+_HOLE_SECONDS = 0.1, 3600  # A shorter jump in the audio's times is rounding, and a longer one is another clock.
 
 
 class Transcript(NamedTuple):
@@ -63,14 +64,17 @@ def _decoded(path: Path, encoding: str) -> str:
 
 
 def _of_srt(text: str) -> Transcript:
-    cues = sorted(srt.parse(text), key=lambda cue: cue.start)
+    cues = srt.parse(text)
     # The word joiner is what this command puts into the subtitles that it writes.
     contents = (html.unescape(FORMATTING.sub("", cue.content)).replace("\N{WORD JOINER}", "") for cue in cues)
     return Transcript("\n".join(contents), [])
 
 
 def _of_webvtt(source: str) -> Transcript:
-    lines = [line for cue in webvtt.from_string(source) for line in cue.lines]
+    cues = webvtt.from_string(source)
+    if len(cues) < source.count("-->"):  # Some were passed over. Always being strict would refuse Teams' 0:0:1.5.
+        webvtt.from_string(source, strict=True)
+    lines = [line for cue in cues for line in cue.lines]
     is_rolling = bool(_WORD_TIME.search(source)) and "<c>" in source  # YouTube repeats each line in the next cues.
     text, turns, voice, previous = "", [], None, None
     for line in lines:
@@ -85,19 +89,26 @@ def _of_webvtt(source: str) -> Transcript:
 
 def read_audio(path: Path, rate: int) -> NDArray[np.float32]:
     """Decode all of a file's first audio stream, whatever its header says of its length. Return [samples, channels]."""
-    parts, layout = [], None
+    parts, layout, seconds = [], None, 0.0
     try:
         # A playlist may name other files, but nothing on a network.
         with (
             path.open("rb") as file,
             av.open(file, "r", options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container,
         ):
+            origin = (container.start_time or 0) / av.time_base
             # Files that were joined may differ in these.
             for _, frames in itertools.groupby(_frames(container), lambda f: (f.rate, f.layout.name, f.format.name)):
                 first = next(frames)
                 layout = layout or first.layout
                 resampler = av.AudioResampler("flt", layout, rate)
                 for frame in itertools.chain([first], frames, [None]):
+                    # A video's sound may start late, and a call's may have holes. Players put silence there.
+                    hole = 0.0 if frame is None or frame.time is None else frame.time - origin - seconds
+                    if _HOLE_SECONDS[0] < hole < _HOLE_SECONDS[1]:
+                        parts.append(np.zeros((round(hole * rate), len(layout.channels)), np.float32))
+                        seconds += hole
+                    seconds += frame.samples / frame.rate if frame else 0
                     parts += [part.to_ndarray().reshape(part.samples, -1) for part in resampler.resample(frame)]
     except (av.FFmpegError, OSError) as error:
         raise BadInputError(f"cannot read {path} as audio: {error.strerror}.") from None

@@ -1,7 +1,7 @@
-"""The output folder: each recording's files, and the record that says whether they are done.
+"""The output folder: the command's files, and the records that tell them from a user's.
 
-A record is ``.done/NAME.json``. It first claims the name for one recording. Only when all the files are written does
-it get what they were made from, and their sizes.
+A record in ``.done`` has the checksums of some files, so that no other content is ever overwritten. Only when all of
+those files are written does it also get what they were made from.
 """
 
 from __future__ import annotations
@@ -9,18 +9,21 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cupy_rnnt.toolkits._aligner.jobs import MONO_SUFFIX, BadInputError
+from cupy_rnnt.toolkits._aligner.jobs import MONO_SUFFIX, RECORDS, BadInputError
 
-_RECORDS = ".done"
-SUFFIXES = (".ctm", ".srt", ".jsonl", ".rejected.jsonl", MONO_SUFFIX)
+_SUFFIXES = (".ctm", ".srt", ".jsonl", ".rejected.jsonl", MONO_SUFFIX)
 
 
 def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
+    return _checksum(json.dumps(value, default=str).encode())
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def stamp(path: Path) -> list[int]:
@@ -29,73 +32,76 @@ def stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Write a file so that it is never seen in part."""
+def _write_whole(path: Path, content: bytes) -> None:
+    """Write a file so that it is never seen in part, even after a power cut."""
     partial = path.with_name(f".{os.getpid()}.partial")
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def claim_joint_manifest(folder: Path, inputs: set[Path]) -> Path:
-    """Return the path for all recordings' segments, unless a file of the user's is there."""
-    path, claim = folder / "manifest.json", folder / _RECORDS / "manifest"  # No recording's own file ends in .json.
-    if path.resolve() in inputs or (path.exists() and not claim.exists()):
-        raise _refusal(path)
-    claim.parent.mkdir(exist_ok=True)
-    claim.touch()
-    return path
-
-
-def _refusal(path: Path) -> BadInputError:
-    return BadInputError(f"the results would overwrite {path}. Choose another --output.")
+def _read(record: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(record.read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return {}
 
 
 class Results:
-    """One recording's files. They are named by its stem, and a tag is added if another recording has that name."""
+    """Files in the output folder that share a name and a record."""
 
-    def __init__(self, folder: Path, audio: Path) -> None:
-        self._folder, self._audio = folder, audio
-        self._owner = str(audio.parent.resolve() / audio.name)
-        self.name = audio.stem
-        if self.name.lower().endswith(".rejected") or self._record().get("audio", self._owner) != self._owner:
-            self.name += f"-{digest(self._owner)[:8]}"
+    def __init__(self, folder: Path, name: str, suffixes: Iterable[str], record: str, audio: str | None) -> None:
+        self.name, self._folder, self._suffixes = name, folder, suffixes
+        self._record, self._audio = folder / RECORDS / record, audio
+
+    @classmethod
+    def of_recording(cls, folder: Path, audio: Path) -> Results:
+        """Name a recording's files by its stem, with a tag if another recording has that name."""
+        name, owner = audio.stem, str(audio.parent.resolve() / audio.name)
+        if name.lower().endswith(".rejected") or _read(folder / RECORDS / f"{name}.json").get("audio", owner) != owner:
+            name += f"-{digest(owner)[:8]}"
+        return cls(folder, name, _SUFFIXES, f"{name}.json", owner)
+
+    @classmethod
+    def of_run(cls, folder: Path) -> Results:
+        """Name the manifest of all recordings. No recording's own file ends in .json."""
+        return cls(folder, "manifest", [".json"], "manifest", None)
 
     def path(self, suffix: str) -> Path:
         return self._folder / f"{self.name}{suffix}"
 
     def is_done(self, source: str) -> bool:
-        """Tell whether the files are whole, and were made from this source."""
-        record = self._record()
-        return record.get("source") == source and record.get("sizes") == self._sizes()
+        """Tell whether the files were made from this source, and are all still there. They may have been edited."""
+        record = _read(self._record)
+        return record.get("source") == source and all(self.path(suffix).exists() for suffix in record["suffixes"])
 
     def refuse_to_overwrite(self, inputs: set[Path]) -> None:
-        """Raise if the files would replace an input, or a file of the user's beside the audio."""
-        is_users = not self._record() and self._folder.samefile(self._audio.parent)
-        for path in map(self.path, SUFFIXES):
-            if path.resolve() in inputs or (is_users and path.exists()):
-                raise _refusal(path)
+        """Raise if a file is an input, or holds anything but what the command has written."""
+        own = _read(self._record).get("checksums", [])
+        for path in map(self.path, self._suffixes):
+            if path.resolve() in inputs:
+                raise BadInputError(f"the results would overwrite {path}, which is an input. Choose another --output.")
+            if path.exists() and _checksum(path.read_bytes()) not in own:
+                raise BadInputError(
+                    f"the results would overwrite {path}, which is edited or was not written by this command. "
+                    "Move it away, or choose another --output."
+                )
 
-    def write(self, contents: Mapping[str, bytes], source: str) -> None:
-        self._write_record()
+    def write(self, contents: Mapping[str, bytes], source: str = "") -> None:
+        self.refuse_to_overwrite(set())  # Aligning can take hours, in which a file may be edited.
+        paths = {suffix: path for suffix in self._suffixes if (path := self.path(suffix)).exists()}
+        old = {suffix: _checksum(path.read_bytes()) for suffix, path in paths.items()}
+        new = old | {suffix: _checksum(content) for suffix, content in contents.items()}
+        self._write_record(checksums=[*old.values(), *new.values()])
         for suffix, content in contents.items():
-            write_whole(self.path(suffix), content)
-        self._write_record(source=source, sizes=self._sizes())
-
-    def _sizes(self) -> dict[str, int]:
-        return {suffix: self.path(suffix).stat().st_size for suffix in SUFFIXES if self.path(suffix).exists()}
-
-    def _record_path(self) -> Path:
-        return self._folder / _RECORDS / f"{self.name}.json"
-
-    def _record(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._record_path().read_bytes()))
-        except (FileNotFoundError, ValueError):
-            return {}
+            _write_whole(self.path(suffix), content)
+        self._write_record(checksums=list(new.values()), suffixes=list(contents), source=source)
 
     def _write_record(self, **facts: object) -> None:
-        self._record_path().parent.mkdir(exist_ok=True)
-        write_whole(self._record_path(), json.dumps({"audio": self._owner, **facts}).encode())
+        self._record.parent.mkdir(exist_ok=True)
+        _write_whole(self._record, json.dumps({"audio": self._audio, **facts}).encode())
