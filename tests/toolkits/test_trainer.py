@@ -179,7 +179,7 @@ def test_the_recipe_resumes_the_model_that_it_evaluated(tmp_path, monkeypatch):
     talk = np.concatenate([np.sin(np.arange(4410) * (1 + n % 4) / 7) for n in range(len(texts))])
     soundfile.write(folder / "talk.wav", np.stack([talk, talk], 1), 22050)
     soundfile.write(folder / "one.flac", talk[:4410], 22050)
-    # As align_recording.py writes them, and as the examples' shortest line.
+    # As cupy-rnnt-align writes them, and as the examples' shortest line.
     spans = [{"offset": n / 5, "duration": 0.12 + n / 300, "text": text, "score": -0.1} for n, text in enumerate(texts)]
     lines = [json.dumps({"audio_filepath": str(folder / "talk.wav"), **span}) for span in spans]
     (folder / "train.jsonl").write_text("\n".join(lines) + "\n\n")
