@@ -80,11 +80,15 @@ class JointMixin(Mixin):
         except Unfusable as obstacle:
             warn_once(self, obstacle)
         else:
-            hidden = Hidden(*self.projected(encoded, predicted), activation, layers.dropout, owner=self)
-            logits: Tensor = logits_of(layers.output, hidden)
-            logits = logits if layers.temperature == 1 else logits / layers.temperature
-            return log_softmax(logits) if layers.normalised else logits
+            return self.after_sum(layers, activation, *self.projected(encoded, predicted))
         return self.own_logits(encoded, predicted)
+
+    def after_sum(self, layers: Layers, activation: str, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
+        """Apply the layers to the sum of the two projected sides. The result is deferred if it can be."""
+        hidden = Hidden(encoder_out, predictor_out, activation, layers.dropout, owner=self)
+        logits: Tensor = logits_of(layers.output, hidden)
+        logits = logits if layers.temperature == 1 else logits / layers.temperature
+        return log_softmax(logits) if layers.normalised else logits
 
     def examined(self, device: torch.device) -> tuple[Layers, str]:
         """Return the layers and the activation's name. Modes, hooks and adapters change, so each step asks again."""

@@ -13,15 +13,13 @@ from cupy_rnnt._core.checks import warn
 from cupy_rnnt.toolkits._drop_ins import twin_of
 from cupy_rnnt.toolkits._joiner import JointMixin, Layers, fuse_joiners, require_unwatched
 from cupy_rnnt.toolkits._mixins import Mixin, lineage, mix_in, require_attributes
-from cupy_rnnt.toolkits._sub_batches import Run
-from cupy_rnnt.torch._output_layer import log_softmax
-from cupy_rnnt.torch._private import is_plain, untraced
+from cupy_rnnt.torch._output_layer import Deferred
+from cupy_rnnt.torch._private import has_global_hook, is_intercepted, untraced
 from cupy_rnnt.torch._unfused import Unfusable
 
 _UTILITIES = importlib.import_module("nemo.utils.model_utils")
 _LOSSES = importlib.import_module("nemo.collections.asr.losses.rnnt")
 _BATCH = "encoder_outputs", "decoder_outputs", "encoder_lengths", "transcripts", "transcript_lengths"
-_RESTORED = "default", "warprnnt_numba", "tdt", "multiblank_rnnt"  # The losses with options that NeMo itself has.
 
 
 class LossWarning(UserWarning):
@@ -57,11 +55,8 @@ def _has_lost_its_loss(model: Any) -> bool:
     require_attributes(model, "loss", "joint")
     require_attributes(model.loss, "_loss")
     name, options = model.extract_rnnt_loss_cfg(model.cfg.get("loss"))
-    if (
-        name not in _RESTORED
-        or model.loss.reduction != "mean_batch"
-        or not hasattr(model.joint, "num_classes_with_blank")
-    ):
+    needs_k2 = name.startswith("graph_")  # Those cannot be fused, so there is nothing to restore.
+    if needs_k2 or model.loss.reduction != "mean_batch" or not hasattr(model.joint, "num_classes_with_blank"):
         return False
     last = model.joint.num_classes_with_blank - 1
     rebuilt = (_LOSSES.RNNTLoss(last, "mean_batch", *choice) for choice in ((name, options), ()))
@@ -165,62 +160,60 @@ class Joint(JointMixin):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         original: Any = super()
         batch = [kwargs.get(name) for name in _BATCH]
-        if (
-            args
-            or not self.fuse_loss_wer
-            or any(part is None for part in batch)
-            or not (layers := self._usual(batch[0]))
-        ):
+        is_complete = not args and all(part is not None for part in batch)
+        if not (self.fuse_loss_wer and is_complete and (examined := self._examined_for_one_call(batch[0]))):
             return original.forward(*args, **kwargs)
-        loss = self._loss_of_batch(layers, *batch)
+        loss = self._loss_of_batch(examined, *batch)
         _, *error_rates = original.forward(**{**kwargs, "decoder_outputs": None})
         return loss, *error_rates
 
     @untraced
-    def _usual(self: Any, encoded: Tensor) -> Layers | None:
-        """Return the layers if ``_loss_of_batch`` can replace NeMo's loop over sub-batches, and None if not."""
-        if self.subclass_overrides("forward") or self.loss is None or not self.fused_batch_size:
+    def _examined_for_one_call(self: Any, encoded: Tensor) -> tuple[Layers, str] | None:
+        """Examine the joiner. Return None if ``_loss_of_batch`` cannot replace NeMo's loop over sub-batches."""
+        if (
+            self.subclass_overrides("forward")
+            or "joint" in vars(self)
+            or self.loss is None
+            or not self.fused_batch_size
+        ):
             return None
         try:
-            return self.examined(encoded.device)[0]  # type: ignore[no-any-return]
+            layers, activation = self.examined(encoded.device)
         except Unfusable:
             return None
+        return (layers, activation) if _is_the_same_at_each_call(layers.output) else None
 
     @untraced
     def _loss_of_batch(
-        self: Any, layers: Layers, encoded: Tensor, predicted: Tensor, frames: Tensor, labels: Tensor, counts: Tensor
+        self: Any, examined: Any, encoded: Tensor, predicted: Tensor, frames: Tensor, labels: Tensor, counts: Tensor
     ) -> Any:
-        """Compute the loss, with one fused call for each run of sub-batches that have the same output layer.
+        """Compute the loss in one fused call, or by sub-batches if a trial on one cell shows that logits are stored.
 
-        The sub-batches are still NeMo's, because a layer or a mask may depend on them.
+        The projections always go by NeMo's sub-batches, because a hook or a mask may depend on them.
         """
-        unreduced = copy.copy(self.loss)
+        size, frame_list, count_list = self.fused_batch_size, frames.tolist(), counts.tolist()
+        cuts = [slice(start, start + size) for start in range(0, len(encoded), size)]
+        sides = [
+            self.projected(encoded[cut, :, : max(frame_list[cut])].mT, predicted[cut, :, : max(count_list[cut]) + 1].mT)
+            for cut in cuts
+        ]
+        if len(cuts) > 1 and isinstance(self.after_sum(*examined, *(side[:1, :1] for side in sides[0])), Deferred):
+            cuts, sides = [slice(None)], [[_padded_together(parts) for parts in zip(*sides, strict=True)]]
+        unreduced, losses = copy.copy(self.loss), []
         unreduced.reduction = None
-        frame_list, count_list = frames.tolist(), counts.tolist()
-        losses, run = [], None
-
-        def finish(run: Run) -> None:
-            logits = run.joined()
-            logits = log_softmax(logits) if layers.normalised and logits is not run.first else logits
-            rows = slice(run.start, run.start + len(logits))
-            given = {"targets": labels[rows], "input_lengths": frames[rows], "target_lengths": counts[rows]}
-            losses.append(unreduced(log_probs=logits, **given))
-
-        for start in range(0, len(encoded), self.fused_batch_size):
-            rows = slice(start, start + self.fused_batch_size)
-            sides = encoded[rows, :, : max(frame_list[rows])].mT, predicted[rows, :, : max(count_list[rows]) + 1].mT
-            if run and is_plain(layers.output):
-                run.sides.append(self.projected(*sides))
-                continue
-            logits = self.joint(*sides)
-            if run and run.add(logits, start):
-                continue
-            if run:
-                finish(run)
-            run = Run(logits, start)
-            if not run.sides:  # Stored logits go before the next ones are made.
-                finish(run)
-                run = None
-        if run:
-            finish(run)
+        for cut, pair in zip(cuts, sides, strict=True):
+            given = {"targets": labels[cut], "input_lengths": frames[cut], "target_lengths": counts[cut]}
+            losses.append(unreduced(log_probs=self.after_sum(*examined, *pair), **given))
         return self.loss.reduce(losses, [counts])
+
+
+def _is_the_same_at_each_call(layer: nn.Module) -> bool:
+    """Whether a layer is made of PyTorch's and peft's own modules, with no hook and no buffer."""
+    parts = list(layer.modules())
+    is_known = all(type(part).__module__.startswith(("torch.nn.", "peft.")) for part in parts)
+    return is_known and not (any(map(is_intercepted, parts)) or has_global_hook() or [*layer.buffers()])
+
+
+def _padded_together(parts: tuple[Tensor, ...]) -> Tensor:
+    longest = max(part.shape[1] for part in parts)
+    return torch.cat([nn.functional.pad(part, (0, 0, 0, longest - part.shape[1])) for part in parts])

@@ -9,6 +9,7 @@ from unittest import mock
 
 import lightning.pytorch as lightning
 import numpy as np
+import peft
 import pytest
 import sentencepiece
 import soundfile
@@ -284,12 +285,32 @@ def warming_up(head):
     return head
 
 
+def with_lora(head):
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    return peft.inject_adapter_in_model(config, torch.nn.Sequential(head))
+
+
+class CountingCalls(torch.nn.Sequential):
+    calls = 0
+
+    def forward(self, hidden):
+        self.calls += 1
+        return super().forward(hidden) * self.calls
+
+
 @pytest.mark.parametrize(
     ("change", "calls"),
-    [(lambda head: head, 1), (parametrizations.weight_norm, 1), (warming_up, 3), (gated_in_turn, 3)],
-    ids=["plain", "weight_norm", "a weight that changes with each call", "equal gates in turn"],
+    [
+        (lambda head: head, 1),
+        (parametrizations.weight_norm, 1),
+        (with_lora, 1),
+        (parametrizations.spectral_norm, 3),
+        (warming_up, 3),
+        (gated_in_turn, 3),
+        (CountingCalls, 3),
+    ],
 )
-def test_a_batch_is_one_fused_call(change, calls):
+def test_a_batch_is_one_fused_call_unless_its_layer_may_change(change, calls):
     fused, plain = fuse(with_head(change)), with_head(change)
     with mock.patch.object(_output_layer, "joint_rnnt_loss", wraps=_output_layer.joint_rnnt_loss) as loss:
         assert_same_step(fused, plain, step)
@@ -297,27 +318,32 @@ def test_a_batch_is_one_fused_call(change, calls):
     torch.testing.assert_close(fused.state_dict(), plain.state_dict())
 
 
-def test_kept_logits_of_each_sub_batch_have_the_mask_of_the_one_fused_call():
+def test_kept_logits_of_each_sub_batch_have_the_mask_of_its_loss():
     model, kept = fuse(build({"joint": {"fused_batch_size": 1, "jointnet": {"dropout": 0.5}}}, fuse_loss_wer=True)), []
     model.joint.joint_net[-1].register_forward_hook(lambda *given: kept.append(given[-1]))
-    model.loss.register_forward_hook(lambda *given: kept.append(given[2]["log_probs"]), with_kwargs=True)
     actual = outcome(model, step)
-    *parts, joined = (logits for logits in kept if logits.dim() == 4 and min(logits.shape[1:3]) > 1)
+    parts = (logits for logits in kept if logits.dim() == 4 and min(logits.shape[1:3]) > 1)
     losses = []
-    for row, (logits, labels, count) in enumerate(zip(parts, *BATCH[2:], strict=True)):
+    for logits, labels, count in zip(parts, *BATCH[2:], strict=True):
         lengths = {"input_lengths": torch.tensor([logits.shape[1]]), "target_lengths": count[None]}
         losses.append(build().loss(log_probs=logits.log_softmax(-1), targets=labels[None, :count], **lengths))
-        torch.testing.assert_close(joined[row, : logits.shape[1], : count + 1], logits[0].log_softmax(-1))
     assert not actual.made_lattice and actual.loss.item() == pytest.approx(sum(losses).item() / 3, rel=1e-5)
 
 
 def test_stored_logits_keep_nemos_sub_batches():
     def normalised(head):
-        head.register_forward_pre_hook(lambda _, given: given[0] / given[0].max())
-        return head
+        """It mixes the utterances of one call."""
+        return torch.nn.Sequential(torch.nn.Softmax(0), head)
 
-    with pytest.warns(UserWarning, match="cannot be fused.*max"):
+    with pytest.warns(UserWarning, match="cannot be fused.*softmax"):
         assert_same_step(fuse(with_head(normalised)), with_head(normalised), step, stored=True)
+
+
+def test_a_wrapper_that_is_put_on_the_joint_after_fuse_sees_every_sub_batch():
+    fused, plain = fuse(with_head(lambda head: head)), with_head(lambda head: head)
+    for model in (fused, plain):
+        model.joint.joint = lambda f, g, joint=model.joint.joint: joint(2 * f, g)
+    assert_same_step(fused, plain, step)
 
 
 def test_a_replica():
@@ -427,6 +453,13 @@ def test_a_new_vocabulary_keeps_the_configured_loss(cls, fuse_first, fuse_loss_w
         fuse(model)
     new.load_state_dict(model.state_dict())
     assert_same_step(model, with_loss(new, TDTLossPytorch(14, DURATIONS, None, sigma=0.05)), step)
+
+
+def test_a_vocabulary_that_was_changed_first_keeps_the_reduction_of_nemos_pytorch_loss():
+    model = build({"loss": {"loss_name": "pytorch"}, "rnnt_reduction": "sum"})
+    model.change_vocabulary(list(" abcdefghijklm"))
+    with pytest.warns(UserWarning, match="dropped the configured loss.*'pytorch'"):
+        assert fuse(model).loss.reduction == "sum"
 
 
 @pytest.mark.parametrize("cls", [EncDecRNNTModel, models.EncDecRNNTBPEModel])

@@ -108,7 +108,6 @@ def test_accumulation_under_a_trainer_that_calls_the_model_itself(tmp_path):
     assert_same_training(*map(trained, trainers))
 
 
-@pytest.mark.on_device
 class OwnSteps(transformers.Trainer):
     """It calls neither of the methods that it overrides."""
 
@@ -153,6 +152,7 @@ def test_the_replicas_of_data_parallel_give_the_larger_batch(size, accumulated, 
     assert_same_training(trained(trainer_for(fuse(steady("RNNT")), "RNNT", tmp_path, size, accumulated)), expected)
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("kind", ["RNNT", "TDT"])
 def test_evaluation_makes_the_logits_only_for_a_metric(kind, tmp_path):
     fused, plain = fuse(steady(kind, with_lora)), steady(kind, with_lora)
