@@ -1,19 +1,18 @@
 """Every use of a private PyTorch name.
 
-Where one is missing, the losses take a slower, public way. Deferred logits have no such way: see ``can_defer``.
+Most are looked up with a default. Without those, the losses take a slower, public way, or store the logits.
 """
 
 from __future__ import annotations
 
-import contextlib
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 onednn_linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)  # What Inductor calls for a linear layer.
@@ -30,26 +29,16 @@ _forward_mode_enabled: Any = getattr(torch._C, "_is_fwd_grad_enabled", None)
 _backward_pass: Any = getattr(torch._C, "_current_graph_task_id", None)
 _saving_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 _refuse_pointer: Any = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
-_without_functions: Any = getattr(torch._C, "DisableTorchFunction", None)
-_without_transforms: Any = getattr(torch._C, "_DisableFuncTorch", None)
+without_functions: Any = getattr(torch._C, "DisableTorchFunction", None)
+without_transforms: Any = getattr(torch._C, "_DisableFuncTorch", None)
 without_subclasses: Any = getattr(torch._C, "DisableTorchFunctionSubclass", None)
 without_dispatch: Any = getattr(torch._C, "_DisableTorchDispatch", None)
 keeps_graph: Any = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
+_refuse_reads: Any = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # Is optional.
 
-_refuse_reads: Any = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # Not every build has it.
-_NO_POINTER = "This tensor of the fused joiner has no values yet, and so no data pointer. Use its detach()."
-
-
-def _if_own(function: Any, module: Any) -> Any:
-    """The function, unless somebody has put it in place of the module's own."""
-    return function if getattr(function, "__globals__", None) is vars(module) else None
-
-
-_OWN_LINEAR = (
-    _if_own(nn.Linear.forward, nn.modules.linear),
-    _if_own(nn.Linear.__call__, nn.modules.module),
-    torch._C._nn.linear,
-)
+# A method that was patched before this import is left out, so that no layer counts as plain.
+_METHODS = (nn.Linear.forward, nn.modules.linear), (nn.Linear.__call__, nn.modules.module)
+_OWN_METHODS = [method for method, home in _METHODS if getattr(method, "__globals__", None) is vars(home)]
 
 
 def current_stream(gpu: int) -> int:
@@ -70,26 +59,19 @@ def may_have_dispatch_mode() -> bool:
 
 
 def can_defer() -> bool:
-    guards = _without_functions, _without_transforms, without_subclasses, without_dispatch
+    guards = without_functions, without_transforms, without_subclasses, without_dispatch
     return all((_wrapper, _forward_mode_enabled, _backward_pass, _saving_hooks, _refuse_pointer, keeps_graph, *guards))
 
 
-class _Blank(Tensor):
-    """Only a class that has ``__torch_dispatch__`` can be made without memory."""
-
-    @classmethod
-    def __torch_dispatch__(cls, *arguments: Any) -> Any:
-        return NotImplemented
-
-
-def without_memory(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    """Make a contiguous tensor of this class, which no kernel may read until its ``data`` is set."""
-    tensor = _wrapper(_Blank if cls is Tensor else cls, shape, dtype=dtype, device=device)
+def without_memory(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device, *, plain: bool) -> Any:
+    """Make a contiguous tensor of this class, or a plain one, which no kernel may read until its ``data`` is set."""
+    tensor = _wrapper(cls, shape, dtype=dtype, device=device)  # The class must have a ``__torch_dispatch__``.
     _refuse_pointer(tensor)  # Or DLPack and extensions would be handed a null pointer.
     with without_dispatch():
-        if _refuse_reads:  # Or a kernel would follow that pointer, after ``other.data = tensor``.
-            _refuse_reads(tensor.untyped_storage()._cdata, _NO_POINTER)
-        return tensor.detach() if cls is Tensor else tensor
+        # Or a kernel would follow that pointer, after ``other.data = tensor``. The profiler must see it, though.
+        if _refuse_reads and not torch.autograd._profiler_enabled():
+            _refuse_reads(tensor.untyped_storage()._cdata, "This tensor has no data pointer yet. Use its detach().")
+        return tensor.detach() if plain else tensor
 
 
 def alias(tensor: Tensor, cls: Any = Tensor) -> Any:
@@ -105,13 +87,6 @@ def revived(reference: Callable[[], Any]) -> Any:
     return tensor
 
 
-@contextlib.contextmanager
-def without_interceptors() -> Iterator[None]:
-    """Turn off ``__torch_function__``, its modes and torch.func."""
-    with _without_functions(), _without_transforms():
-        yield
-
-
 def flattened(*arguments: Any) -> tuple[list[Any], Callable[..., Any]]:
     """Flatten a call's ``args`` and ``kwargs``. ``apply(function, *others)`` puts others in the leaves' places."""
     leaves, structure = _pytree.tree_flatten(arguments)
@@ -123,15 +98,10 @@ def flattened(*arguments: Any) -> tuple[list[Any], Callable[..., Any]]:
     return leaves, apply
 
 
-def is_attribute(function: Any) -> bool:
-    """Whether ``__torch_function__`` was given an attribute's getter or setter."""
-    return getattr(function, "__name__", "") in ("__get__", "__set__")
-
-
 def name_of_operation(function: Any) -> str:
     """Name what ``__torch_function__`` was given. A setter ends in "=". Others' functions, of any name, get ""."""
     name: str = getattr(function, "__name__", "")
-    if is_attribute(function):
+    if name in ("__get__", "__set__"):
         return getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")
     if isinstance(function, torch._ops.OpOverload):
         return f"{function.namespace}::{name}"
@@ -159,9 +129,9 @@ def has_saving_hooks() -> bool:
     return _saving_hooks(False) is not None
 
 
-def saved_by(node: Any) -> list[Any]:
-    """The tensors and numbers that one of PyTorch's own autograd nodes keeps for backward."""
-    return [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
+def in_selective_checkpoint() -> bool:
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
 
 
 def hooks_of(module: nn.Module) -> Iterable[Any]:
@@ -195,7 +165,7 @@ def is_plain(layer: nn.Module) -> bool:
     return (
         type(layer) is nn.Linear
         and all([type(part) is nn.Parameter for part in (layer.weight, layer.bias) if part is not None])
-        and (nn.Linear.forward, nn.Linear.__call__, nn.functional.linear) == _OWN_LINEAR
+        and [nn.Linear.forward, nn.Linear.__call__, nn.functional.linear] == [*_OWN_METHODS, torch._C._nn.linear]
         and not (is_intercepted(layer) or has_global_hook() or has_function_mode())
     )
 

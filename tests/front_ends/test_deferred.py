@@ -1,5 +1,6 @@
 """Deferred logits: each rule's arguments, values that are made late, dropout's masks, and libraries that change."""
 
+import functools
 import gc
 import types
 import warnings
@@ -13,7 +14,7 @@ from test_joint_module import CURVED, TRANSCRIPTS, LatticeWatch, assert_same_ste
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from cupy_rnnt.torch import _output_layer, rnnt_loss
 from cupy_rnnt.torch._output_layer import Deferred, Hidden, logits_of, rules
@@ -236,7 +237,26 @@ def hooked_after_a_function(hidden):
     return reversed_ + hidden
 
 
+def selectively(function, *given):
+    """Backward is handed the products of the first run, in their order."""
+    keep = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    )
+    return checkpoint(function, *given, use_reentrant=False, context_fn=keep)
+
+
+def read_in_a_selective_checkpoint(self, hidden):
+    return selectively(lambda logits: functional.linear(logits.tanh(), SQUARE, RAMP).sin(), self.inner(hidden))
+
+
+def read_after_a_selective_checkpoint(self, hidden):
+    return selectively(lambda x: self.inner(x) @ (self.inner.weight.sin() @ self.inner.weight.T), hidden).sin()
+
+
 AWKWARD = {
+    "read in a selective checkpoint": lambda: Layer(read_in_a_selective_checkpoint),
+    "read after a selective checkpoint": lambda: Layer(read_after_a_selective_checkpoint),
+    "a sparse weight": lambda: Layer(lambda self, x: functional.linear(x, self.inner.weight.to_sparse())),
     "split at a tensor": after(split_at_a_tensor),
     "written after a convolution": lambda: Layer(convolved, mix=nn.Conv2d(CLASSES, CLASSES, 1)),
     "written after a scaled transpose": after(lambda y: written_to((2 * y.transpose(1, 2)).transpose(1, 2))),
@@ -276,6 +296,21 @@ def test_saved_tensors_may_be_offloaded_and_used_twice():
 
     for make in (Adapted, CURVED):
         assert_same_step(step(make, twice(module())), step(make, twice(unfused)))
+
+
+def test_the_profiler_records_a_deferred_step_quietly(capfd):
+    with torch.profiler.profile(record_shapes=True):
+        step(Adapted, module())
+    assert "Exception" not in capfd.readouterr().err
+
+
+def test_a_weight_that_is_used_again_under_the_same_autocast_gets_that_gradient():
+    """Older PyTorch caches a parameter's cast even if it was made without gradients."""
+    layer, (encoder, predictor) = nn.Sequential(linear()), sides()
+    with torch.autocast("cpu", torch.bfloat16):
+        module()(encoder, predictor, layer, *TRANSCRIPTS)
+        layer(encoder).sum().backward()
+    assert torch.equal(layer[0].bias.grad, torch.full((CLASSES,), 10.0))
 
 
 def test_frozen_inputs_and_a_change_without_gradients():

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -111,31 +110,3 @@ def log_softmax(logits: Tensor) -> Tensor:
     dtype = logits.new_empty(0).log_softmax(-1).dtype  # Autocast may widen it.
     # The copy keeps a change in place away from the result that backward reads.
     return defer(form._replace(dtype=dtype, is_normalised=True), lambda x: x.log_softmax(-1).clone(), logits)
-
-
-def shared_rows(logits: Any) -> Tensor | None:
-    """The layer's weights as one matrix, if the logits may share a fused call with others that have the same."""
-    form = form_of(logits)  # Under a sharder or a checkpoint, what the graphs have saved cannot be compared.
-    is_opaque = form and form.rows.requires_grad and (form.hidden.is_sharded or _private.has_saving_hooks())
-    return None if not form or is_opaque else form.rows
-
-
-def take_sides(logits: Any, first: Any, first_utterance: int) -> tuple[Tensor, ...]:
-    """Take a sub-batch's sides for a fused call that it shares with ``first``. Its masks become that call's."""
-    hidden = logits.form.hidden
-    hidden.is_fused, hidden.seed, hidden.first_utterance = True, first.form.hidden.seed, first_utterance
-    return logits.form.sides  # type: ignore[no-any-return]
-
-
-def over(logits: Any, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
-    """Defer the same layer's logits for other utterances, without any log-softmax."""
-    hidden = replace(logits.form.hidden, encoder_out=encoder_out, predictor_out=predictor_out, obstacle=None)
-    form = logits.form._replace(hidden=hidden, sides=(hidden.encoder_out, hidden.predictor_out), is_normalised=False)
-
-    def values(rows: Tensor, *sides: Tensor) -> Tensor:
-        units = hidden.values(*sides)
-        if len(rows) > 1 + hidden.shape[3]:
-            units = torch.cat([units, hidden.dropped(units, for_adapter=True)], -1)
-        return nn.functional.linear(units.to(rows), rows[1:].T, rows[0]).to(form.dtype)
-
-    return defer(form, values, form.rows, *form.sides)

@@ -30,6 +30,7 @@ _READS = {  # Of what a tensor knows without its values.
 }
 # fmt: on
 _MAKERS = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
+_ORDINARY = Tensor, nn.Parameter  # A subclass may do anything.
 _NO_NODE = object()
 
 
@@ -64,9 +65,8 @@ def defer(form: Form, function: Callable[..., Tensor], *operands: Any, view: Ten
     """Defer ``function(*operands)``, whose result has this form. ``view`` is that result, if PyTorch has made it."""
     call = Call(form.hidden, function, list(operands), form.rows.device)
     with _private.without_subclasses():
-        in_function = _private.in_autograd_function()
-        kind = Deferred if in_function else Tensor
-        make_blank = functools.partial(_private.without_memory, kind, form.shape, form.dtype, form.rows.device)
+        in_function, kind = _private.in_autograd_function(), (form.shape, form.dtype, form.rows.device)
+        make_blank = functools.partial(_private.without_memory, Deferred, *kind, plain=not in_function)
         plain = Node.apply(call, make_blank, *map(_own, operands)) if view is None else view
         with torch.enable_grad():
             tensor: Deferred = plain if isinstance(plain, Deferred) else _private.alias(plain, Deferred)
@@ -140,7 +140,7 @@ def _without_values(function: Any, name: str, args: tuple[Any, ...], kwargs: dic
     """Give an operation's result with no values, or raise ``NotDeferred``."""
     operands, apply = _private.flattened(args, kwargs)
     tensors, deferred = [each for each in operands if isinstance(each, Tensor)], _deferred_among(operands)
-    is_ordinary = all(type(each) in (Deferred, Tensor, nn.Parameter) for each in tensors)  # A subclass may do anything.
+    is_ordinary = all(type(each) in (Deferred, *_ORDINARY) and each.layout == torch.strided for each in tensors)
     defer_only_if(deferred and is_ordinary and not _private.transformed(tensors))
     first, hidden = deferred[0], deferred[0].form.hidden
     # Once there are values, only a checkpoint needs more deferred: its second run must save what its first one did.
@@ -163,13 +163,13 @@ def _without_values(function: Any, name: str, args: tuple[Any, ...], kwargs: dic
         return defer(form, lambda whole: whole.detach()[index], first, view=view)
     if rule is rules.dropout:
         return first if form is first.form else defer(form, functools.partial(hidden.dropped, for_adapter=True), first)
-    empties = [_empty(each) for each in operands]
+    # An optimizer or a running mean may change a constant before the call is run.
+    copies = [each.clone() if type(each) in _ORDINARY else each for each in operands]
+    empties = [_empty(each) for each in copies]  # Autocast would cache a parameter's cast, here with no gradient.
     with torch.no_grad():  # No cells at all are enough for PyTorch to check the call, and to choose the result's type.
         like = empties[0] if name == libraries.FOUR_BIT else apply(function, *empties)
     if rule is rules.cast and like is empties[0] and (name != "contiguous" or first.is_contiguous()):
         return first
-    # An optimizer or a running mean may change a constant before the call is run.
-    copies = [each.clone() if type(each) in (Tensor, nn.Parameter) else each for each in operands]
     result = defer(rules.typed(form, like, rule is rules.cast), functools.partial(apply, function), *copies)
     result.known = known
     return result
@@ -186,7 +186,7 @@ def _on_values(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str
             "register_hook, retain_grad or autograd.grad asks for the gradient of a tensor in the joiner after it has "
             "been used, and the fused loss has none to give. Call its retain_grad() as soon as it is made."
         )
-    needs_itself = changes or name in watched or _private.is_attribute(function)  # A view of it would not do.
+    needs_itself = changes or name in watched or getattr(function, "__name__", "") == "__get__"  # A view would not do.
     with _private.without_subclasses():
         if not deferred or (needs_itself and any(each.plain is None for each in deferred)):
             return function(*args, **kwargs)

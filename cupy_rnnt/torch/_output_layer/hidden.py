@@ -35,14 +35,12 @@ class Hidden:
     band: Tensor | None = None  # [B, T, S]: the label position of each cell.
     owner: nn.Module | None = None  # Is named in the warning. With none, an obstacle is raised.
 
-    first_utterance: int = 0  # Its place in a larger batch, by which the masks go.
     adapter_dropout: float = 0.0  # The share that the layer's one dropping adapter is set to drop.
     adapter_ticket: int | None = None  # A number that was drawn when it did.
     in_layer: bool = True  # Until the output layer returns.
     is_fused: bool = False  # Once the fused loss has taken it.
-    is_sharded: bool = False  # FSDP or DeepSpeed has marked it.
     obstacle: Unfusable | None = None  # The first thing that needed values.
-    waiting: list[Any] = field(default_factory=list, init=False)  # Weak references to the calls that have not run.
+    waiting: list[Any] = field(default_factory=list)  # Weak references to the calls that have not run.
 
     def __post_init__(self) -> None:
         self.trains = torch.is_grad_enabled()
@@ -70,7 +68,7 @@ class Hidden:
         b, t, u, h = np.indices(self.shape, sparse=True)
         u = u if self.band is None else self.band.cpu().numpy()[..., None]
         # PyTorch multiplies only signed words. Adding 2^31 to a key adds it to the product, and so keeps the order.
-        words = keys_of(joiner, b + self.first_utterance, t, u) + np.uint32(2**31), multipliers_of(h)
+        words = keys_of(joiner, b, t, u) + np.uint32(2**31), multipliers_of(h)
         keys, multipliers = (torch.from_numpy(part.view(np.int32)).to(values.device) for part in words)
         is_kept = keys * multipliers >= (joiner.cutoffs.odd if for_adapter else joiner.cutoffs.even) - 2**31
         return values * is_kept / (1 - (self.adapter_dropout if for_adapter else self.dropout))

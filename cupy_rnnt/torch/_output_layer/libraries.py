@@ -68,7 +68,6 @@ def answer_sharder(name: str, form: Form, tensor: Tensor, *hook: Any) -> Any:
     parts = _trained_parts(form)
     if name != "register_hook":
         return bool(parts) if name == "requires_grad" else None
-    form.hidden.is_sharded = True
     handles = [part.register_hook(*hook) for part in (*parts, tensor)]  # type: ignore[no-untyped-call]
     return handles[0]
 
@@ -126,7 +125,6 @@ def add_zeros_bias(output: Any, bias: Any) -> Any:
 
 def _mark(input: Form, *_: Any) -> Form:
     """Give the mark tensors of its own to watch, so that backward meets marks in their order."""
-    input.hidden.is_sharded = True
     rows, encoder_out, predictor_out = (part.view_as(part) for part in (input.rows, *input.sides))
     return input._replace(rows=rows, sides=(encoder_out, predictor_out))
 

@@ -20,10 +20,13 @@ from cupy_rnnt.torch._output_layer.hidden import Hidden, autocast_type
 
 
 def own_graph() -> contextlib.AbstractContextManager[Any]:
-    """Keep a checkpoint from counting what is saved here, since its second run need not save the same."""
+    """Keep a checkpoint from counting what is run and saved here, since its second run need not do the same."""
+    stack = contextlib.ExitStack()
     if _private.has_saving_hooks():
-        return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    return contextlib.nullcontext()
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+        if _private.in_selective_checkpoint():
+            stack.enter_context(_private.without_dispatch())
+    return stack
 
 
 class Call:
@@ -60,7 +63,7 @@ class Call:
 
 def run_waiting_calls(hidden: Hidden) -> None:
     """Give values to all of a step's deferred tensors, so that none is left to miss a change in place."""
-    with _private.without_interceptors():
+    with _private.without_functions(), _private.without_transforms():
         for reference in hidden.waiting:
             if (call := reference()) and not call.has_run:
                 call.run()
