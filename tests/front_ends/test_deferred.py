@@ -20,7 +20,7 @@ from cupy_rnnt.torch import _output_layer, rnnt_loss
 from cupy_rnnt.torch._output_layer import Deferred, Hidden, logits_of, rules
 from support.torch_steps import assert_near
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(cannot be fused|torch.jit)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(cannot be fused|torch.jit|Casting complex)")
 
 RAMP = torch.linspace(0.5, 2, CLASSES)
 SQUARE = torch.linspace(-1, 1, CLASSES**2).sin().view(CLASSES, CLASSES)
@@ -40,6 +40,7 @@ DEFERRED = {
     "linear, bias": lambda y, z: functional.linear(input=y, weight=SQUARE, bias=RAMP),
     "linear, under autocast": in_half(lambda y: functional.linear(y, SQUARE, RAMP)),
     "matmul": lambda y, z: y @ SQUARE[:, :5],
+    "matmul, a square matrix": lambda y, z: y @ SQUARE,
     "add": lambda y, z: y + z,
     "add, alpha": lambda y, z: torch.add(y, z, alpha=3),
     "add, alpha on a constant": lambda y, z: y.add(RAMP, alpha=-2),
@@ -54,6 +55,7 @@ DEFERRED = {
     "neg": lambda y, z: -y,
     "div": lambda y, z: y / RAMP,
     "cat": lambda y, z: torch.cat([z[..., :2], y], dim=-1),
+    "cat, dim": lambda y, z: torch.cat((y, z), 3),
     "dropout, p": lambda y, z: functional.dropout(y, p=0.0),
     "dropout, training": lambda y, z: functional.dropout(y, training=False),
     "to": lambda y, z: y.to("cpu", torch.float64),
@@ -65,6 +67,7 @@ DEFERRED = {
     "float": lambda y, z: y.double().float(),
     "contiguous": lambda y, z: y[..., 1:].contiguous(),
     "__getitem__, classes": lambda y, z: y[..., 1:-1][..., 2:9:3],
+    "__getitem__, classes of every other": lambda y, z: y[..., ::2][..., 1:6:2],
     "__getitem__, frames": lambda y, z: y[:, :3],
     "narrow, classes": lambda y, z: y.narrow(3, 2, 5),
     "narrow, frames": lambda y, z: torch.narrow(y, dim=1, start=0, length=torch.tensor(2)),
@@ -144,16 +147,48 @@ def test_every_rule_is_tried():
     assert {name.partition(",")[0] for name in DEFERRED} == rules.RULES.keys() - {"cuda"}
 
 
-def test_a_result_is_written_to_out_and_dropout_works_in_place():
+@pytest.mark.parametrize("operation", [torch.add, torch.sub, torch.mul, torch.div])
+def test_a_result_is_written_to_out(operation):
     def written(y, z):
-        torch.add(y, z, out=z)
+        operation(y, RAMP, out=z)
         return z
 
     with torch.no_grad():
         torch.testing.assert_close(*both_ways(written)[:2])
-    layer = Adapted(lora_dropout=0.5)
-    layer.lora_dropout.inplace = True
-    assert type(logits_of(layer, Hidden(*sides(), "relu", owner=layer))) is torch.Tensor
+
+
+def deferred_by(layer):
+    return logits_of(layer, Hidden(*sides(), "relu", owner=layer))
+
+
+@pytest.mark.parametrize(
+    ("share", "drop", "kind"),
+    [
+        (0.5, lambda x: functional.dropout(x, 0.5), Deferred),
+        (0.5, lambda x: functional.dropout(x, 0.5, inplace=True), torch.Tensor),
+        (0.5, lambda x: functional.dropout(x, 0.4), torch.Tensor),
+        (0.5, lambda x: functional.dropout(x + 1, 0.5), torch.Tensor),
+        (1.0, lambda x: functional.dropout(x, 1.0), torch.Tensor),
+    ],
+)
+def test_only_the_adapters_own_dropout_of_the_hidden_layer_is_deferred(share, drop, kind):
+    assert type(deferred_by(Layer(lambda self, x: self.inner(drop(x)), lora_dropout=nn.Dropout(share)))) is kind
+
+
+def test_what_is_not_deferred_once_the_layer_has_returned():
+    hidden = deferred_by(Layer(lambda self, x: x, lora_dropout=nn.Dropout(0.5)))
+    assert type(functional.dropout(hidden, 0.5)) is torch.Tensor
+    assert type(torch.cat([deferred_by(nn.Identity())] * 2, -1)) is torch.Tensor
+    first, second = (deferred_by(linear()) for _ in range(2))
+    assert torch.equal(total := first + second, first.detach() + second.detach()) and type(total) is torch.Tensor
+    assert type(2 * _output_layer.log_softmax(deferred_by(linear()))) is torch.Tensor
+
+
+def test_a_cast_chooses_the_weights_type_and_device():
+    assert isinstance(deferred_by(after(torch.Tensor.bfloat16)()).float(), Deferred)  # As NeMo's loss widens them.
+    assert deferred_by(linear()).to("meta").is_meta
+    layer = after(lambda y: y.double() + 1e-12)()
+    assert torch.equal(_output_layer.fused_inputs(deferred_by(layer)).bias, layer.bias.double() + 1e-12)
 
 
 def split_at_a_tensor(logits):

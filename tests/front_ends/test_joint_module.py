@@ -235,9 +235,9 @@ def test_a_layer_may_turn_autocast_off(monkeypatch):
     )
     precise = Layer(lambda self, x: torch.autocast("cpu", enabled=False)(self.inner)(x.float()))
     with torch.autocast("cpu", torch.bfloat16):
-        for layer in (precise, Adapted()):
+        for layer in (precise, nn.Sequential(precise, nn.Linear(CLASSES, CLASSES)), Adapted()):
             module()(torch.randn(2, 5, WIDTH), torch.randn(2, 4, WIDTH), layer, *TRANSCRIPTS)
-    assert seen == [False, True]
+    assert seen == [False, False, True]
 
 
 def test_threads_leave_the_compiler_on():
