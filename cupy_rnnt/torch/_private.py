@@ -69,7 +69,7 @@ def without_memory(cls: type, shape: Sequence[int], dtype: torch.dtype, device: 
     _refuse_pointer(tensor)  # Or DLPack and extensions would be handed a null pointer.
     with without_dispatch():
         # Or a kernel would follow that pointer, after ``other.data = tensor``. The profiler must see it, though.
-        if _refuse_reads and not torch.autograd._profiler_enabled():
+        if _refuse_reads and not torch._C._autograd._profiler_enabled():
             _refuse_reads(tensor.untyped_storage()._cdata, "This tensor has no data pointer yet. Use its detach().")
         return tensor.detach() if plain else tensor
 

@@ -70,7 +70,7 @@ class Hidden:
         # PyTorch multiplies only signed words. Adding 2^31 to a key adds it to the product, and so keeps the order.
         words = keys_of(joiner, b, t, u) + np.uint32(2**31), multipliers_of(h)
         keys, multipliers = (torch.from_numpy(part.view(np.int32)).to(values.device) for part in words)
-        is_kept = keys * multipliers >= (joiner.cutoffs.odd if for_adapter else joiner.cutoffs.even) - 2**31
+        is_kept: Tensor = keys * multipliers >= (joiner.cutoffs.odd if for_adapter else joiner.cutoffs.even) - 2**31
         return values * is_kept / (1 - (self.adapter_dropout if for_adapter else self.dropout))
 
     def give_up(self, obstacle: Unfusable, *, warns: bool = True) -> None:
