@@ -150,7 +150,8 @@ def _json_lines(entries: list[dict[str, Any]]) -> str:
 
 
 def _flac(recording: Recording) -> bytes:
-    file = io.BytesIO()
-    samples = recording.mono(0, len(recording.samples), recording.rate).numpy()
-    soundfile.write(file, samples.clip(-1, 1, out=samples), recording.rate, format="FLAC")
+    file, rate = io.BytesIO(), recording.rate
+    with soundfile.SoundFile(file, "w", rate, channels=1, format="FLAC") as flac:
+        for start in range(0, len(recording.samples), rate):  # A second at a time, so that hours are never copied.
+            flac.write(recording.mono(start, start + rate, rate).numpy().clip(-1, 1))
     return file.getvalue()

@@ -89,7 +89,7 @@ def _of_webvtt(source: str) -> Transcript:
 
 def read_audio(path: Path, rate: int) -> NDArray[np.float32]:
     """Decode all of a file's first audio stream, whatever its header says of its length. Return [samples, channels]."""
-    parts, layout, seconds = [], None, 0.0
+    samples, layout, seconds = bytearray(), None, 0.0  # It grows in place. Joining parts would take twice the memory.
     try:
         # A playlist may name other files, but nothing on a network.
         with (
@@ -106,16 +106,15 @@ def read_audio(path: Path, rate: int) -> NDArray[np.float32]:
                     # A video's sound may start late, and a call's may have holes. Players put silence there.
                     hole = 0.0 if frame is None or frame.time is None else frame.time - origin - seconds
                     if _HOLE_SECONDS[0] < hole < _HOLE_SECONDS[1]:
-                        parts.append(np.zeros((round(hole * rate), len(layout.channels)), np.float32))
+                        samples += np.zeros((round(hole * rate), len(layout.channels)), np.float32).tobytes()
                         seconds += hole
                     seconds += frame.samples / frame.rate if frame else 0
-                    parts += [part.to_ndarray().reshape(part.samples, -1) for part in resampler.resample(frame)]
+                    samples += b"".join(part.to_ndarray().tobytes() for part in resampler.resample(frame))
     except (av.FFmpegError, OSError) as error:
         raise BadInputError(f"cannot read {path} as audio: {error.strerror}.") from None
-    if not parts:
+    if layout is None or not samples:
         raise BadInputError(f"cannot read {path} as audio: it holds no sound.")
-    samples: NDArray[np.float32] = np.concatenate(parts)
-    return samples
+    return np.frombuffer(samples, np.float32).reshape(-1, len(layout.channels))
 
 
 def _frames(container: Any) -> Iterator[Any]:
