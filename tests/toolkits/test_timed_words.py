@@ -25,7 +25,11 @@ from timing import PLAIN, SAMPLES, TEXT, assert_follow_ctc, assert_follow_the_lo
 from vocabularies import ENGLISH
 
 from cupy_rnnt import TDT
-from cupy_rnnt.toolkits import align, fuse
+from cupy_rnnt.toolkits import Word, align, fuse
+from cupy_rnnt.toolkits._aligner.asides import find_asides, listen_for
+from cupy_rnnt.toolkits._aligner.decoding import Decoding
+from cupy_rnnt.toolkits._aligner.model import Heard
+from cupy_rnnt.toolkits._aligner.opening import opened
 from cupy_rnnt.toolkits._aligner.recording import chunks_of, encode_chunk, read_recording
 from cupy_rnnt.toolkits._aligner.transformers import Transducer
 
@@ -217,11 +221,12 @@ def test_a_word_that_was_heard_in_part_stays_whole_beside_an_unspoken_passage(he
     np.testing.assert_allclose([(word.start, word.end) for word in words[20:25]], times, atol=0.17)
 
 
-def test_a_word_that_is_heard_only_in_a_short_cut_is_found(monkeypatch):
-    """Parakeet misses a word between two long silences."""
+@pytest.mark.parametrize("mistake", [0, SPLITTER.encode("the")[0]], ids=["missed", "misheard"])
+def test_a_word_that_is_heard_only_in_a_short_cut_is_found(monkeypatch, mistake):
+    """Between two long silences, Parakeet misses a word, and wav2vec2 mishears it."""
 
     def encode(samples):
-        return levels(samples if (samples != 0).float().mean() > 0.05 else 0 * samples)
+        return levels(samples if (samples != 0).float().mean() > 0.05 else (samples != 0) * mistake / 128)
 
     model, processor = decoder_of_levels(monkeypatch, encode=encode)
     text, labels, times = [FOX, "dog.", DOG], [], []
@@ -299,6 +304,17 @@ def test_the_audio_decides_which_asides_are_spoken(hear_either, said, text, unsp
     assert " ".join(word.text for word in words if word.start == word.end) == unspoken
     assert all(word.spoken == bool(word.spelling) == (word.start < word.end) for word in words)
     assert all(text.startswith(word.text, word.offset) for word in words)
+
+
+def test_a_spoken_aside_is_found_under_a_word_that_has_taken_its_time(monkeypatch):
+    """Without the aside, Parakeet holds the last label of the word before it back until the sentence ends."""
+    labels = []
+    times = spoken(["jumps", "over", "the", "lazy", "dog", "fox"], labels)
+    with opened(*decoder_of_levels(monkeypatch), None) as model:
+        decoding = Decoding(model, [Heard(frame, label) for frame, label in enumerate(labels) if label])
+    text = "jumps (over the hazy dog) fox"
+    words = [Word("jumps", 0, times[-1][0], 0, True, 0, "jumps"), Word("fox", *times[-1], 0, True, 26, "fox")]
+    assert listen_for(text, find_asides(text), words, decoding).doubtful == find_asides(text) != []
 
 
 FOX, DOG = "The quick brown fox jumps", "over the lazy dog, she said"

@@ -91,6 +91,7 @@ def test_other_alphabets_keep_their_own_spelling(vocabulary, text, spelled):
         ("张三\uff1a你好\uff08笑声\uff09", ["张三\uff1a", "\uff08笑声\uff09"]),
         ("Q.  Where?\nMr. SMITH. Here.\nAnna - No.\nBob Lee\tYes.", ["Q.", "Mr. SMITH.", "Anna -", "Bob Lee"]),
         ("12   COURT:  Yes.\n1.50\t2.25\tNo.\n00;01;02;03 So.", ["12", "COURT:", "1.50", "2.25", "00;01;02;03"]),
+        ("0:01.5,0:02.5\nNo.\n0:03 - 0:04 So.\n0:05 --> 0:06", ["0:01.5,0:02.5", "0:03 - 0:04", "0:05 --> 0:06"]),
         ("SHE HAD YOUR\nDARK SUIT. IN\nWATER", []),
         ("Yes. It was\n12 o'clock - or so.", []),
         ("Apple\nPear\nPlum", []),

@@ -22,8 +22,9 @@ _NOTE = re.compile(
     "|".join(rf"\{left}{{1,2}}[^\{left}\{right}]{{1,300}}\{right}{{1,2}}" for left, right in _BRACKETS.items())
     + r"|(?<![\w*])\*\w[^*\n]{0,40}\*(?![\w*])"
 )
+_TIME = r"#?\d{1,3}(?:[:;]\d\d){1,3}(?:[.,;:-]\d{1,3}(?![\d:]))?(?!\w)"
 _TIME_CODE = re.compile(
-    r"(?<![\w:])#?\d{1,3}(?:[:;]\d\d){1,3}(?:[.,;:-]\d{1,3}(?![\d:]))?(?!\w)"
+    rf"^{_TIME} ?(?:-->|[,\u2013\u2014-]) ?{_TIME}|(?<![\w:]){_TIME}"
     r"|(?:^ {0,8}|(?<=\t))\d[\d.]{0,15}(?=\t| {2})",  # Seconds, or a line's number, in a column.
     re.MULTILINE,
 )
@@ -137,6 +138,7 @@ def listen_for(text: str, asides: list[Aside], words: list[Word], decoding: Deco
         before, after = words[index - 1] if index else None, words[index] if index < len(words) else None
         start, end = before.end if before else 0.0, after.start if after else math.inf
         spare, near = decoding.letters(start, end), decoding.letters(start - _NEAR_SECONDS, end + _NEAR_SECONDS)
+        taken = sum(_surplus(word, decoding) for word in (before, after) if word)
         for aside in group:
             written = text[aside.start : aside.stop]
             letters = bare_letters(written)
@@ -146,9 +148,16 @@ def listen_for(text: str, asides: list[Aside], words: list[Word], decoding: Deco
                 spare = left
             elif follows_a_word and _is_said_in_words(written, spare):
                 hearing.heard.append(aside)
-            elif letters and (0 < len(spare) <= 2 * len(letters) or letters in near or not near):
+            elif letters and (
+                0 < len(spare) <= 2 * len(letters) or len(letters) <= 2 * taken or letters in near or not near
+            ):
                 hearing.doubtful.append(aside)
     return hearing
+
+
+def _surplus(word: Word, decoding: Decoding) -> int:
+    """Count the letters that are heard in a word's time, beyond its own. A transducer can stretch it over an aside."""
+    return max(len(decoding.letters(word.start, word.end)) - len(bare_letters(word.spelling)), 0)
 
 
 def scores_well(aside: Aside, without: list[Word], within: list[Word]) -> bool:

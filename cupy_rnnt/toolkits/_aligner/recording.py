@@ -21,7 +21,7 @@ _SHORTEST_SECONDS = 0.1  # Features are normalised by their spread, which takes 
 _MOST_CHANNELS = 64
 _BLOCK_SAMPLES = 1 << 20
 _CANCELLED = 0.1  # The channels cancel if their sum has less than this share of their energy.
-_SILENCE_SECONDS = 4  # Where nothing is heard for so long, any sound is encoded again.
+_SILENCE_SECONDS = 4  # Where nothing is heard for so long, any sound is encoded again, as is shorter speech beside it.
 _SOUND_RATIO = 4  # A sound's amplitude is at least so many times the silence's.
 _SOUND_MARGIN_SECONDS = 1  # It is encoded with this much on each side.
 
@@ -114,14 +114,17 @@ def encode_chunk(recording: Recording, model: Model, frames: range, context: flo
 
 
 def unheard_sounds(recording: Recording, model: Model, heard: list[Heard], frame_count: int) -> Iterator[range]:
-    """Find the frames round each sound in a long span where decoding heard nothing.
+    """Find the frames round each sound in a long span where decoding heard nothing, or only a few words.
 
-    A model may miss a word in a chunk that is mostly silence, and yet hear it in a short one.
+    A model may miss or mishear a word in a chunk that is mostly silence, and yet hear it in a short one.
     """
     size, margin = model.frame_samples, math.ceil(_SOUND_MARGIN_SECONDS / model.frame_seconds)
-    for before, after in itertools.pairwise([-margin, *(one.frame for one in heard), frame_count + margin]):
+    longest, times = _SILENCE_SECONDS / model.frame_seconds, np.array([one.frame for one in heard])
+    runs = np.split(times, np.flatnonzero(np.diff(times) > longest + 2 * margin) + 1)
+    trusted = [frame for run in runs if len(runs) == 1 or np.ptp(run) > longest for frame in run.tolist()]
+    for before, after in itertools.pairwise([-margin, *trusted, frame_count + margin]):
         span = range(before + margin, after - margin)
-        if len(span) * model.frame_seconds < _SILENCE_SECONDS:
+        if len(span) < longest:
             continue
         samples = recording.mono(span.start * size, span.stop * size, model.sample_rate).numpy()
         loudness = np.abs(samples[: len(samples) // size * size] - samples.mean()).reshape(-1, size).mean(axis=1)
