@@ -52,8 +52,9 @@ def test_numbers_get_the_labels_that_the_model_was_trained_on(read):
         ("Zebra the😀end 😀 Привет", ["zebra", "theend", "", ""]),
         ("<blank> <pad> <unk> <|pnc|> ▁", ["blank", "pad", "unk", "pnc", ""]),
         ("THE DOG, 2 OTTO; the IT dog", ["the", "dog,", "2", "otto,", "the", "IT", "dog"]),
+        (f"the{'.' * 16000}a 😀 fox", ["the...a", "", "fox"]),
     ],
-    ids=["quotes", "dashes", "typed", "accents", "compatibility", "unknown", "reserved", "capitals"],
+    ids=["quotes", "dashes", "typed", "accents", "compatibility", "unknown", "reserved", "capitals", "dots"],
 )
 def test_words_stay_as_written_and_are_spelled_as_nearly_as_can_be(read, text, spelled):
     words = read(text)
@@ -92,6 +93,7 @@ def test_other_alphabets_keep_their_own_spelling(vocabulary, text, spelled):
         ("Q.  Where?\nMr. SMITH. Here.\nAnna - No.\nBob Lee\tYes.", ["Q.", "Mr. SMITH.", "Anna -", "Bob Lee"]),
         ("12   COURT:  Yes.\n1.50\t2.25\tNo.\n00;01;02;03 So.", ["12", "COURT:", "1.50", "2.25", "00;01;02;03"]),
         ("0:01.5,0:02.5\nNo.\n0:03 - 0:04 So.\n0:05 --> 0:06", ["0:01.5,0:02.5", "0:03 - 0:04", "0:05 --> 0:06"]),
+        ("Speaker\xa02: No.\nLéa\u202f: Oui.", ["Speaker\xa02:", "Léa\u202f:"]),
         ("SHE HAD YOUR\nDARK SUIT. IN\nWATER", []),
         ("Yes. It was\n12 o'clock - or so.", []),
         ("Apple\nPear\nPlum", []),

@@ -34,7 +34,7 @@ _MASK = f"[{_NOTE_MASK}{_TIME_MASK}]"
 _LEAD = rf"(?:[ \t\ufeff*>\u2013\u2014-]|{_MASK}){{0,80}}"
 _NAME_PART = r"(?:(?i:mrs?|ms|dr|prof|st|jr|sen|rep|\w)\.|[\w#](?:[\w'\u2019&#/@-]|\.(?=\w)){0,30}),?"
 _NAME = rf"(?P<name>{_NAME_PART}(?: {{1,2}}{_NAME_PART}){{0,4}})"
-_COLON = rf"(?:[ \t\xa0*-]|{_MASK}){{0,60}}[:\uff1a](?!//)"
+_COLON = rf"(?:[ \t*-]|{_MASK}){{0,60}}[:\uff1a](?!//)"
 _LABEL = re.compile(rf"^{_LEAD}{_NAME}{_COLON}", re.MULTILINE)
 # These are labels only if the name has capitals: before a tab or a dash, as "Q." or "Mr. SMITH.", in mid-line,
 # beside a time code, and on a line above a sentence.
@@ -49,7 +49,7 @@ _DOUBTFUL_LABELS = [
 ]
 _MARKS = re.compile(r"[^\w\s\x00\x01]{0,4}")  # Punctuation that clings to an aside goes with it.
 _TURN_MARK = re.compile(r"^[ \t]{0,20}[\u2013\u2014-]|>>", re.MULTILINE)  # As subtitles mark a new speaker.
-_LINE_BREAKS = str.maketrans(dict.fromkeys("\r\v\f\x85\u2028\u2029", "\n"))
+_PLAIN_SPACES = str.maketrans(dict.fromkeys("\r\v\f\x85\u2028\u2029", "\n") | dict.fromkeys("\xa0\u202f", " "))
 
 _LIKENESS = 0.6  # The share of letters in which a spoken aside and its decoding agree.
 _NEAR_SECONDS = 0.3  # How much of a spoken aside the words beside it may have taken.
@@ -66,7 +66,7 @@ class Aside(NamedTuple):
 
 def find_asides(text: str) -> list[Aside]:
     """Find what looks like an aside, in the text's order."""
-    text = text.translate(_LINE_BREAKS)
+    text = text.translate(_PLAIN_SPACES)
     text = FORMATTING.sub(lambda tag: ">" * len(tag[0]) if _is_in_word(tag) else tag[0], text)
     notes = [_with_marks(note, text) for note in _notes(text)]
     codes = [_with_marks(Aside(*code.span()), text) for code in _TIME_CODE.finditer(blanked(text, notes))]
@@ -118,7 +118,7 @@ def blanked(text: str, asides: Iterable[Aside], blank: str = " ") -> str:
 
 def turns_of(text: str) -> list[int]:
     """Find the offsets at which another speaker may start: at a label, and at a note or a dash that starts a line."""
-    text = text.translate(_LINE_BREAKS)
+    text = text.translate(_PLAIN_SPACES)
     starts = [a.start for a in find_asides(text) if a.is_label or text[a.start - 1 : a.start] == "\n"]
     return starts + [mark.start() for mark in _TURN_MARK.finditer(text)]
 

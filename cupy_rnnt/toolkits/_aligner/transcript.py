@@ -150,6 +150,7 @@ class Speller:
 
     def spell(self, word: str) -> str:
         word = re.sub("--+", "\N{EM DASH}", FORMATTING.sub("", unicodedata.normalize("NFC", word)))
+        word = re.sub(r"(\W)\1{3,}", r"\1\1\1", word)  # Each dot of a long row would be a label to align.
         # The letters are tried together first, for a vocabulary of whole words.
         together = "".join(c if c.isalnum() and c.isascii() else self.character(c) for c in word)
         apart = "".join(map(self.character, word))
