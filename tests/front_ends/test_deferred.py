@@ -157,6 +157,15 @@ def test_a_result_is_written_to_out(operation):
         torch.testing.assert_close(*both_ways(written)[:2])
 
 
+def test_joined_classes_are_written_to_out():
+    def written(y, z):
+        torch.cat([y[..., 3:], y[..., :3]], -1, out=z)
+        return z
+
+    with torch.no_grad():
+        torch.testing.assert_close(*both_ways(written)[:2])
+
+
 def deferred_by(layer):
     return logits_of(layer, Hidden(*sides(), "relu", owner=layer))
 
@@ -180,7 +189,8 @@ def test_what_is_not_deferred_once_the_layer_has_returned():
     assert type(functional.dropout(hidden, 0.5)) is torch.Tensor
     assert type(torch.cat([deferred_by(nn.Identity())] * 2, -1)) is torch.Tensor
     first, second = (deferred_by(linear()) for _ in range(2))
-    assert torch.equal(total := first + second, first.detach() + second.detach()) and type(total) is torch.Tensor
+    total = first + second
+    assert type(total) is torch.Tensor and torch.equal(total, first.detach() + second.detach())
     assert type(2 * _output_layer.log_softmax(deferred_by(linear()))) is torch.Tensor
 
 
