@@ -329,6 +329,15 @@ def test_a_layer_may_change_the_hidden_layer_in_place():
     assert_same_step(step(before(lambda x: x.mul_(3)), module()), step(before(lambda x: 3 * x), unfused))
 
 
+def test_a_hook_is_called_although_the_logits_then_change_in_place():
+    """Unfused, the result of a linear map with a bias is a view, and PyTorch then drops its hooks."""
+
+    def hooked_before(change):
+        return after(lambda y: (y.register_hook(lambda gradient: gradient / 10), change(y))[1])
+
+    assert_same_step(step(hooked_before(torch.relu_), module()), step(hooked_before(torch.relu), unfused))
+
+
 def test_saved_tensors_may_be_offloaded_and_used_twice():
     def twice(loss):
         def run(*given):

@@ -30,7 +30,9 @@ class Halved(torch.autograd.Function):
         return gradient / 2
 
 
-def hooked(tensor):
+def hooked(tensor, *others):
+    if type(tensor) is torch.Tensor:
+        _ = tensor.grad_fn  # PyTorch 2.14 can crash if register_hook is the first to renew a changed view's node.
     if tensor.requires_grad:
         tensor.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
     return tensor
@@ -76,7 +78,7 @@ CURVED = [
     lambda x, y, w, v: torch.no_grad()(torch.add)(x, v),
     lambda x, y, w, v: functional.dropout(x, 0.3),
     lambda x, y, w, v: Halved.apply(x),
-    lambda x, y, w, v: hooked(x),
+    hooked,
     lambda x, y, w, v: checkpoint(lambda x: x @ w + (x.sin() * v) @ w, x, use_reentrant=False),
     lambda x, y, w, v: checkpoint(lambda x, w: x @ w, x, w, use_reentrant=True),
 ]
@@ -118,10 +120,14 @@ class RandomLayer(nn.Module):
             parameter.requires_grad_(choices.random() < 0.8)
 
     def forward(self, hidden):
-        self.tensors = [hidden]
+        self.tensors, hooked_views = [hidden], []
         for (operation, first, second), weight, vector in zip(self.steps, self.weights, self.vectors, strict=True):
             x, y = (self.tensors[-1 - back % len(self.tensors)] for back in (first // 3, second))
             self.tensors.append(operation(x, y, weight, vector))
+            if operation is hooked and type(hidden) is torch.Tensor and x.requires_grad and x._is_view():
+                hooked_views.append((x, x._version))
+        if any(view._version != version for view, version in hooked_views):
+            raise RuntimeError("PyTorch drops the hooks of a view that changes in place, so it is no reference.")
         return self.tensors[-1] + self.tensors[-2]
 
 
