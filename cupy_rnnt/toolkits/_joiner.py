@@ -66,7 +66,7 @@ class JointMixin(Mixin):
 
     def logits(self, encoded: Tensor, predicted: Tensor) -> Tensor:
         """Defer the logits, unless there is no lattice to spare, as in decoding, or the model is being exported."""
-        if torch.compiler.is_exporting() or _private.is_tracing():
+        if _private.is_exporting() or _private.is_tracing():
             return self.own_logits(encoded, predicted)
         if 1 in (encoded.shape[1], predicted.shape[1]) or len(encoded) != len(predicted):
             return self.own_logits(encoded, predicted)

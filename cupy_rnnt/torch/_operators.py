@@ -59,7 +59,7 @@ class Operator:
         tensors = [tensor for tensor in ordered if tensor is not None]
         if torch.compiler.is_compiling():
             # An exported program may be trained later.
-            return self._dispatch(given, self._saving(options, torch.compiler.is_exporting() or _trains(tensors)))
+            return self._dispatch(given, self._saving(options, _private.is_exporting() or _trains(tensors)))
         if _observed(tensors):
             _check_meta(self.inputs, given)
             if _private.transformed(tensors):  # Under vmap, a tensor does not tell whether it trains.

@@ -54,6 +54,12 @@ def transformed(tensors: Sequence[Tensor]) -> bool:
     return any(torch.func.debug_unwrap(t) is not t or unpack(t).tangent is not None for t in tensors)
 
 
+def is_exporting() -> bool:
+    """Whether torch.export is at work. Older PyTorch's public function also says so under torch.compile."""
+    flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
+
+
 def may_have_dispatch_mode() -> bool:
     return bool(_mode_count()) if _mode_count else True
 
