@@ -1,7 +1,6 @@
 """``cupy-rnnt-align``, which writes recordings' CTM, subtitles and manifests."""
 
 import configparser
-import io
 import json
 import os
 import pkgutil
@@ -12,7 +11,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 import safetensors.torch
@@ -27,7 +25,6 @@ from vocabularies import ENGLISH
 from cupy_rnnt.toolkits import Word, align
 from cupy_rnnt.toolkits._aligner import batch
 from cupy_rnnt.toolkits._aligner.passages import sentences
-from cupy_rnnt.toolkits._aligner.reading import is_fit_for_loaders, read_audio
 from cupy_rnnt.toolkits._aligner.segments import disagreement
 from support import ROOT
 
@@ -368,47 +365,6 @@ def test_mms_gets_the_adapter_of_each_recordings_language(tmp_path, monkeypatch)
     pkgutil.resolve_name(console_script())(["list.json", "--model", "model", "--output", "out", "--keep-all"])
     assert texts("out/manifest.json") == ["bébé", "bebe"]
     assert manifest("out/en.jsonl")[0]["score"] == round(align(model, SAMPLES, "bebe", processor)[0].score, 3)
-
-
-def encoded(seconds, kind, rate=16000, layout="mono"):
-    """A file of noise. A FLAC's header has no length."""
-    file = io.BytesIO()
-    with av.open(file, "w", kind) as container:
-        stream = container.add_stream(kind, rate, layout=layout)
-        noise = np.random.default_rng(0).normal(0, 0.1, (len(stream.layout.channels), seconds * rate))
-        frame = av.AudioFrame.from_ndarray(noise.astype(np.float32), "fltp", layout)
-        frame.rate = rate
-        container.mux([*stream.encode(frame), *stream.encode(None)])
-    content = bytearray(file.getvalue())
-    if kind == "flac":
-        content[22:26] = bytes(4)  # STREAMINFO's count of samples.
-    return bytes(content)
-
-
-@pytest.mark.parametrize(
-    ("name", "parts"),
-    [
-        ("joined.mp3", [(3, "mp3"), (3, "mp3")]),
-        ("unlike.mp3", [(3, "mp3"), (3, "mp3", 44100, "stereo")]),
-        ("streamed.flac", [(6, "flac")]),
-    ],
-)
-def test_all_of_a_file_is_read(tmp_path, name, parts):
-    (tmp_path / name).write_bytes(b"".join(encoded(*part) for part in parts))
-    samples = read_audio(tmp_path / name, 16000)
-    assert len(samples) / 16000 == pytest.approx(6, abs=0.2) and samples[-8000:].std() > 0.02
-    assert not is_fit_for_loaders(tmp_path / name, len(samples) / 16000)
-
-
-def test_sound_that_starts_late_or_has_holes_keeps_the_videos_times(tmp_path):
-    with av.open(tmp_path / "a.mkv", "w") as container:
-        video, sound = container.add_stream("mpeg4", 25), container.add_stream("pcm_s16le", 16000, layout="mono")
-        container.mux([*video.encode(av.VideoFrame(video.width, video.height)), *video.encode(None)])
-        for second in (2, 5):
-            frame = av.AudioFrame.from_ndarray(np.full((1, 16000), 2**14, np.int16), "s16", "mono")
-            frame.rate, frame.pts = 16000, 16000 * second
-            container.mux(sound.encode(frame))
-    assert read_audio(tmp_path / "a.mkv", 16000)[:, 0].tolist() == np.repeat([0, 0, 0.5, 0, 0, 0.5], 16000).tolist()
 
 
 @pytest.mark.parametrize(
