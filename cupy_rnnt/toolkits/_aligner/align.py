@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from cupy_rnnt._core.scalars import flag
 from cupy_rnnt.toolkits._aligner.asides import Aside, blanked, find_asides, listen_for, scores_well, with_unheard
 from cupy_rnnt.toolkits._aligner.decoding import Decoding
-from cupy_rnnt.toolkits._aligner.model import Model, Section
+from cupy_rnnt.toolkits._aligner.model import Section, SpeechModel
 from cupy_rnnt.toolkits._aligner.opening import opened
 from cupy_rnnt.toolkits._aligner.recording import Recording, chunks_of, encode_chunk, read_recording, unheard_sounds
 from cupy_rnnt.toolkits._aligner.sections import sections_of
@@ -78,7 +78,7 @@ def progress_bars(recording: Recording, shown: bool = True, **options: Any) -> A
     return functools.partial(tqdm, disable=not shown or recording.seconds <= _QUIET_SECONDS, **options)
 
 
-def align_words(model: Model, recording: Recording, text: str, bar: Any) -> list[Word]:
+def align_words(model: SpeechModel, recording: Recording, text: str, bar: Any) -> list[Word]:
     """Align the text without its asides, and then again with those that may be spoken."""
     if len(text) > _SPARE_CHARACTERS + _CHARACTERS_A_SECOND * recording.seconds:
         raise ValueError(
@@ -125,7 +125,7 @@ def _commonest_label(written: list[Written]) -> int:
     return statistics.mode([token.label for word in written for token in word.tokens[:1] if token.sounds] or [0])
 
 
-def _listen(model: Model, recording: Recording, any_label: int, bar: Any) -> tuple[Tensor, Decoding]:
+def _listen(model: SpeechModel, recording: Recording, any_label: int, bar: Any) -> tuple[Tensor, Decoding]:
     """Encode and decode the recording."""
 
     def decode() -> Decoding:
@@ -154,7 +154,7 @@ def _with_language_tags(written: list[Written], words: list[Word], decoding: Dec
 
 
 def _emissions(
-    model: Model, encoded: Tensor, decoding: Decoding, written: list[Written], seconds: float, bar: Any
+    model: SpeechModel, encoded: Tensor, decoding: Decoding, written: list[Written], seconds: float, bar: Any
 ) -> list[Emission]:
     """Find each label's place on the best path."""
     if not _has_labels(written):

@@ -156,7 +156,7 @@ def listen_for(text: str, asides: list[Aside], words: list[Word], decoding: Deco
 
 
 def _surplus(word: Word, decoding: Decoding) -> int:
-    """Count the letters that are heard in a word's time, beyond its own. A transducer can stretch it over an aside."""
+    """Count the letters that are heard in a word's time, beyond its own. A transducer can draw it out over an aside."""
     return max(len(decoding.letters(word.start, word.end)) - len(bare_letters(word.spelling)), 0)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from cupy_rnnt.toolkits._aligner.model import GAP_PENALTY, BestPath, Heard, Model, Section
+from cupy_rnnt.toolkits._aligner.model import GAP_PENALTY, BestPath, Heard, Section, SpeechModel
 from cupy_rnnt.torch._functional import ctc_align
 
 # The search sees log-probabilities below the floor fall only at this slope, and the labels' scores are mapped back.
@@ -16,7 +16,7 @@ from cupy_rnnt.torch._functional import ctc_align
 _FLOOR, _SLOPE = -8.0, 0.1
 
 
-class CtcScores(Model):
+class CtcScores(SpeechModel):
     word_margin = 0.02  # CTC marks a sound at its peak, which comes after its start and before its end.
 
     def decode(self, encoded: Tensor, any_label: int, advance: Callable[[int], object]) -> list[Heard]:

@@ -6,14 +6,14 @@ import bisect
 import functools
 import re
 
-from cupy_rnnt.toolkits._aligner.model import Heard, Model
+from cupy_rnnt.toolkits._aligner.model import Heard, SpeechModel
 from cupy_rnnt.toolkits._aligner.transcript import LANGUAGE_TAG, WORD_MARK, Token, bare_letters
 
 _RESERVED = re.compile(r"<[^<>]+>|\[[A-Z]+\]")  # Such as <unk>, a byte or a language tag.
 
 
 class Decoding:
-    def __init__(self, model: Model, heard: list[Heard]) -> None:
+    def __init__(self, model: SpeechModel, heard: list[Heard]) -> None:
         token = functools.cache(model.token)
         self.heard, self.frame_seconds = heard, model.frame_seconds
         self._tokens = [token(one.label) for one in heard]

@@ -42,7 +42,7 @@ class BestPath(NamedTuple):
     label_scores: Tensor
 
 
-class Model(abc.ABC):
+class SpeechModel(abc.ABC):
     sample_rate: int
     frame_samples: int  # The samples from one frame to the next.
     blank: int

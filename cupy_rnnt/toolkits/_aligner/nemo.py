@@ -11,14 +11,14 @@ from torch import Tensor
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._topology import TDT, MultiBlank
 from cupy_rnnt.toolkits._aligner.ctc import CtcScores
-from cupy_rnnt.toolkits._aligner.model import Model, input_device
+from cupy_rnnt.toolkits._aligner.model import SpeechModel, input_device
 from cupy_rnnt.toolkits._aligner.transcript import WORD_MARK, Token
 from cupy_rnnt.toolkits._aligner.transducer import TransducerScores
 from cupy_rnnt.toolkits._nemo import Joint
 from cupy_rnnt.toolkits._versions import needs_version
 
 
-class _NemoModel(Model):
+class _NemoModel(SpeechModel):
     def __init__(self, model: Any, processor: Any, language: str | None, vocabulary: Sequence[str]) -> None:
         if processor is not None:
             raise TypeError(f"A NeMo model takes no processor; got {type(processor).__name__}. Leave it out.")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cupy_rnnt.toolkits._aligner.model import Model
+from cupy_rnnt.toolkits._aligner.model import SpeechModel
 from cupy_rnnt.toolkits._fuse import transducers_in
 from cupy_rnnt.toolkits._mixins import lineage
 
@@ -34,7 +34,7 @@ def load_model(name: str) -> tuple[nn.Module, Any]:
 
 
 @contextlib.contextmanager
-def opened(module: nn.Module, processor: Any, language: str | None) -> Iterator[Model]:
+def opened(module: nn.Module, processor: Any, language: str | None) -> Iterator[SpeechModel]:
     """Run the module's one speech model in evaluation mode. Each part's mode and the random state come back."""
     part, kind = _find(module)
     cards = {parameter.device for parameter in part.parameters() if parameter.is_cuda}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cupy_rnnt._core.scalars import is_integer
-from cupy_rnnt.toolkits._aligner.model import Heard, Model
+from cupy_rnnt.toolkits._aligner.model import Heard, SpeechModel
 
 _CHUNK_SECONDS = 30
 _CONTEXT_SECONDS = 2  # The encoder also hears this much on each side of a chunk.
@@ -94,7 +94,7 @@ def _without_cancelling(samples: NDArray[Any]) -> NDArray[Any]:
     return samples[:, products.diagonal().argmax(), None] if products.sum() < _CANCELLED * products.trace() else samples
 
 
-def chunks_of(recording: Recording, model: Model) -> list[range]:
+def chunks_of(recording: Recording, model: SpeechModel) -> list[range]:
     """Share the recording's frames out among chunks."""
     frames = math.ceil(len(recording.samples) * model.sample_rate / (recording.rate * model.frame_samples))
     return _split(range(frames), math.ceil(recording.seconds / _CHUNK_SECONDS))
@@ -105,7 +105,7 @@ def _split(frames: range, count: int) -> list[range]:
     return [frames[len(frames) * n // count : len(frames) * (n + 1) // count] for n in range(count)]
 
 
-def encode_chunk(recording: Recording, model: Model, frames: range, context: float = _CONTEXT_SECONDS) -> Tensor:
+def encode_chunk(recording: Recording, model: SpeechModel, frames: range, context: float = _CONTEXT_SECONDS) -> Tensor:
     """Return [1, len(frames), D]. The recording's last frame is missing if the encoder makes none from a remainder."""
     extra = math.ceil(context / model.frame_seconds)
     first, last = max(frames.start - extra, 0), frames.stop + extra
@@ -113,7 +113,7 @@ def encode_chunk(recording: Recording, model: Model, frames: range, context: flo
     return model.encode(samples)[:, frames.start - first : frames.stop - first]
 
 
-def unheard_sounds(recording: Recording, model: Model, heard: list[Heard], frame_count: int) -> Iterator[range]:
+def unheard_sounds(recording: Recording, model: SpeechModel, heard: list[Heard], frame_count: int) -> Iterator[range]:
     """Find the frames round each sound in a long span where decoding heard nothing, or only a few words.
 
     A model may miss or mishear a word in a chunk that is mostly silence, and yet hear it in a short one.

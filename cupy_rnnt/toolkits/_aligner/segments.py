@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cupy_rnnt.toolkits._aligner.asides import is_unheard_aside
 from cupy_rnnt.toolkits._aligner.decoding import Decoding
-from cupy_rnnt.toolkits._aligner.model import Model
+from cupy_rnnt.toolkits._aligner.model import SpeechModel
 from cupy_rnnt.toolkits._aligner.passages import cut_to_fit, is_punctuation, sentences, text_of
 from cupy_rnnt.toolkits._aligner.recording import Recording
 from cupy_rnnt.toolkits._aligner.transcript import bare_words, likeness
@@ -59,7 +59,7 @@ def segments_of(words: list[Word], seconds: float) -> list[Segment]:
     ]
 
 
-def hear(segments: Iterable[Segment], model: Model, recording: Recording) -> Iterator[str]:
+def hear(segments: Iterable[Segment], model: SpeechModel, recording: Recording) -> Iterator[str]:
     """Decode each segment by itself. Nothing is heard in one that is too short or too long to train on."""
     remaining, rate = iter(segments), model.sample_rate
     while batch := list(itertools.islice(remaining, _BATCH)):

@@ -14,7 +14,7 @@ from torch import Tensor
 from cupy_rnnt._core.options import Topology
 from cupy_rnnt._topology import TDT, MultiBlank
 from cupy_rnnt.toolkits._activations import activation_name
-from cupy_rnnt.toolkits._aligner.model import GAP_PENALTY, BestPath, Heard, Model, Section
+from cupy_rnnt.toolkits._aligner.model import GAP_PENALTY, BestPath, Heard, Section, SpeechModel
 from cupy_rnnt.toolkits._joiner import JointMixin, affine_form
 from cupy_rnnt.torch._functional import joint_rnnt_align
 from cupy_rnnt.torch._unfused import Unfusable
@@ -51,7 +51,7 @@ class _Lane:
         return sum(frame in self.frames for frame in range(self.frame - step, self.frame))
 
 
-class TransducerScores(Model):
+class TransducerScores(SpeechModel):
     topology: Topology
     joint: Any
     description: type[JointMixin]

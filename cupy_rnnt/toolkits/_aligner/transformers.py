@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cupy_rnnt._topology import TDT
 from cupy_rnnt.toolkits._aligner.ctc import CtcScores
-from cupy_rnnt.toolkits._aligner.model import Model, input_device
+from cupy_rnnt.toolkits._aligner.model import SpeechModel, input_device
 from cupy_rnnt.toolkits._aligner.transcript import Token
 from cupy_rnnt.toolkits._aligner.transducer import TransducerScores
 from cupy_rnnt.toolkits._transformers import Joint
@@ -19,7 +19,7 @@ from cupy_rnnt.toolkits._transformers import Joint
 _USUAL_HOP = 160  # A frame's samples are a multiple of it in wav2vec2 and its kin, which do not state a hop.
 
 
-class _TransformersModel(Model):
+class _TransformersModel(SpeechModel):
     def __init__(self, model: Any, processor: Any, blank: int) -> None:
         if not (hasattr(processor, "feature_extractor") and hasattr(processor, "tokenizer")):
             raise TypeError(
