@@ -28,6 +28,7 @@ from frozen_encoder import AlreadyEncoded, EncoderCache
 from parakeet_vocabulary import add_characters, labels_of, replace_tokenizer
 from peft import LoraConfig, get_peft_model
 from run_folder import add_output_options, run_in_folder
+from safetensors import SafetensorError
 from speech_data import Corpus, DataError, Utterance, manifest, spoken_digits, write_transcripts
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -110,7 +111,7 @@ def load_model(name: str) -> tuple[Any, Any]:
             raise ValueError(f"it is a {kind}, and this example trains a {' or a '.join(MODEL_CLASSES)}")
         model = MODEL_CLASSES[kind].from_pretrained(name, dtype=torch.float32)
         processor = AutoProcessor.from_pretrained(name)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, SafetensorError, ValueError) as error:
         raise DataError(f"cannot load the model {name}: {error}") from None
     if model.generation_config.eos_token_id is None:  # A batch's shorter rows would go on decoding after their end.
         model.generation_config.eos_token_id = model.config.pad_token_id

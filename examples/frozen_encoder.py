@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import uuid
+from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -33,16 +35,16 @@ class EncoderCache:
     def frames(self, samples: np.ndarray) -> Tensor:
         """Return the encoder's output [frames, width] for samples at the model's rate."""
         path = self.folder / f"{hashlib.sha256(samples.tobytes()).hexdigest()[:32]}.pt"
-        if not path.exists():
-            rate = self.feature_extractor.sampling_rate
-            features = self.feature_extractor(
-                samples, sampling_rate=rate, return_attention_mask=True, return_tensors="pt"
-            )
-            output = self.encoder(**features.to(self.encoder.device))
-            unfinished = path.with_suffix(f".{uuid.uuid4().hex}")  # An interrupted run must not leave half a file.
-            torch.save(output.last_hidden_state[output.attention_mask.bool()].cpu(), unfinished)
-            unfinished.replace(path)
-        return torch.load(path)
+        with suppress(OSError, EOFError, RuntimeError, UnpicklingError):  # The file is absent, or a crash damaged it.
+            return torch.load(path)
+        rate = self.feature_extractor.sampling_rate
+        features = self.feature_extractor(samples, sampling_rate=rate, return_attention_mask=True, return_tensors="pt")
+        output = self.encoder(**features.to(self.encoder.device))
+        frames = output.last_hidden_state[output.attention_mask.bool()].cpu()
+        unfinished = path.with_suffix(f".{uuid.uuid4().hex}")  # Another run must not read half a file.
+        torch.save(frames, unfinished)
+        unfinished.replace(path)
+        return frames
 
     def batch(self, clips: list[list[np.ndarray]]) -> BatchFeature:
         """Return the input of a model whose encoder is ``AlreadyEncoded``. Each clip is a list of utterances."""

@@ -98,7 +98,7 @@ def synthetic() -> Corpus:
         return Utterance(tone.astype(np.float32), 8000, name)
 
     # Playing a tune faster would change its notes, so these keep their speed.
-    return _strings([[play(name) for name in [*NOTES] * 20]], [[play(name) for name in [*NOTES] * 10]], stretch=0.0)
+    return _strings([[play(name) for name in [*NOTES] * 20]], [[play(name) for name in [*NOTES] * 10]], spread=0.0)
 
 
 def spoken_digits(folder: Path) -> Corpus:
@@ -116,7 +116,7 @@ def spoken_digits(folder: Path) -> Corpus:
             f"{folder} needs recordings named like 7_speaker_12.wav, with indexes both below 5 (to hold out) and "
             "from 5 up (to train on). For other speech, pass a JSON-lines manifest."
         )
-    return _strings([*train.values()], [*test.values()], stretch=0.12)
+    return _strings([*train.values()], [*test.values()], spread=0.12)
 
 
 def write_transcripts(path: Path, references: Sequence[str], hypotheses: Sequence[str]) -> None:
@@ -204,6 +204,8 @@ def _parse(line: str, where: str, folder: Path) -> Segment:
         if not isinstance(entry, dict) or not isinstance(entry.get(key), str):
             raise DataError(f'{where}: "{key}" is missing or is not a string. {example}')
     text = " ".join(unicodedata.normalize("NFC", entry["text"]).split())
+    if half := re.search(r"[\ud800-\udfff]", text):
+        raise DataError(f'{where}: "text" holds {half[0]!a}, which is half of a character. Remove it, or mend it.')
     span = {key: entry[key] for key in ("offset", "duration") if entry.get(key) is not None}
     for key, seconds in span.items():
         if type(seconds) not in (int, float) or not 0 <= seconds < 1e9:
@@ -211,13 +213,13 @@ def _parse(line: str, where: str, folder: Path) -> Segment:
     return Segment(where, folder / entry["audio_filepath"], text, **span)
 
 
-def _strings(train: list[list[Utterance]], test: list[list[Utterance]], stretch: float) -> Corpus:
-    """Join single words, listed by speaker, into strings. Each test word is used exactly once."""
+def _strings(train: list[list[Utterance]], test: list[list[Utterance]], spread: float) -> Corpus:
+    """Join single words, listed by speaker, into strings whose speed varies by ``spread``. Use each test word once."""
 
     def draw(rng: random.Random) -> Utterance:
         string = _join(rng.choices(rng.choice(train), k=rng.randint(2, 4)), rng)
         # Misstating the sample rate changes speed and pitch at no cost.
-        return string._replace(rate=round(string.rate * rng.uniform(1 - stretch, 1 + stretch)))
+        return string._replace(rate=round(string.rate * rng.uniform(1 - spread, 1 + spread)))
 
     rng = random.Random(0)
     shuffled = [rng.sample(words, len(words)) for words in test]

@@ -332,6 +332,7 @@ def test_features_do_not_depend_on_the_audio_format(data, rate, channels):
         (b"[1]", '"audio_filepath" is missing'),
         (b'{"audio_filepath": "a.wav"}', '"text" is missing'),
         (entry(text="caf\xe9").encode("cp1252"), "not UTF-8"),
+        (rb'{"audio_filepath": "a.wav", "text": "cut \ud83d"}', '"text" holds .* half of a character'),
         (entry("absent.wav").encode(), "there is no file absent.wav"),
         (entry("m.jsonl").encode(), "cannot read m.jsonl"),
         (entry(offset="1").encode(), '"offset" must be a number'),

@@ -1,7 +1,9 @@
 """The Parakeet example, on a tiny random model."""
 
 import json
+import os
 import runpy
+import shutil
 import sys
 
 import numpy as np
@@ -87,3 +89,7 @@ def test_mistakes_get_a_message(example, folder, tmp_path):
         example("--data", tmp_path / "absent.jsonl", "--output", tmp_path)
     with pytest.raises(SystemExit, match="error: cannot load the model"):
         example("--data", folder / "digits", "--output", tmp_path, "--model", tmp_path)
+    cut_short = shutil.copytree(folder / "model", tmp_path / "cut_short")
+    os.truncate(cut_short / "model.safetensors", 5000)
+    with pytest.raises(SystemExit, match=r"error: cannot load the model .*cut_short"):
+        example("--data", folder / "digits", "--output", tmp_path, "--model", cut_short)

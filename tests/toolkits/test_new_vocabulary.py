@@ -200,6 +200,10 @@ def test_the_cache_encodes_once_and_is_never_stale(tmp_path):
         return len(calls)
 
     assert [encodings_needed(audio(0)), encodings_needed(audio(0)), encodings_needed(-audio(0))] == [1, 0, 1]
+    for damage in (lambda old: b"", lambda old: old[:-100], lambda old: bytes(len(old))):
+        for path in tmp_path.glob("*/*.pt"):
+            path.write_bytes(damage(path.read_bytes()))
+        assert [encodings_needed(audio(0)), encodings_needed(audio(0))] == [1, 0]
     model.encoder.layers[0].norm_out.bias[-1] += 1
     assert encodings_needed(audio(0)) == 1
     model.encoder.layers[0].conv.norm.running_mean += 1
