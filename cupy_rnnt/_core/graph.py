@@ -48,7 +48,7 @@ class Graph:
 
     @functools.cached_property
     def skew(self) -> int:
-        """With level = t + skew * u, every arc leads to a later level."""
+        """Return 0 or 1, so that with level = t + skew * u, every arc leads to a later level."""
         return int(any(arc.dt == 0 for arc in self.arcs))
 
     @functools.cached_property

@@ -56,7 +56,7 @@ def _size(name: str, value: int | None) -> int:
 
 
 class Options(NamedTuple):
-    """Only numbers, strings and lists, so that they can be the arguments of a framework's operator.
+    """A call's options. They are only numbers, strings and lists, so that a framework's operator can take them.
 
     A field with a check is a public keyword.
     """

@@ -31,7 +31,7 @@ class Planned(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """It holds no size of a batch, no address and no stream, so every thread and GPU shares it."""
+    """The kernels and tiles for one kind of call. With no size, address or stream, all threads and GPUs share it."""
 
     tuning: Tuning
     kernels: dict[str, Planned]

@@ -34,7 +34,7 @@ def can_pay(problem: Problem) -> bool:
 
 
 def suits_loss(problem: Problem) -> bool:
-    """Not if the caller asks for more digits than the screen proves."""
+    """Return whether to screen a loss: the screen must pay, and prove as many digits as the caller asks for."""
     exacting = problem.real == "float64" or 0 <= problem.options.min_occupancy < negligible("float32")
     return not exacting and can_pay(problem)
 

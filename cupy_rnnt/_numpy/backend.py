@@ -47,7 +47,7 @@ class NumpyBackend:
         return np.errstate(all="ignore")
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Floats:
-        """Only what is not 0 will be written, and zeros cost nothing until they are touched."""
+        """Return zeros. They cost nothing until they are touched, and only what is not 0 will be written."""
         return self.device.zeros(shape, dtype)
 
     def lattice_bytes(self, problem: Problem, with_weights: bool) -> int:

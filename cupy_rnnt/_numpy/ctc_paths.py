@@ -127,7 +127,7 @@ class _Chain:
         self.classes[:, places[repeats] - 1, b[repeats]] = blanks[repeats]
 
     def scores(self, frames: range, window: slice) -> _Scores:
-        """With a column for each class that each utterance has in the window."""
+        """Return the frames' scores, with a column for each class that each utterance has in the window."""
         classes, lattice = self.classes[:, window], self.log_probs.lattice
         allowed, columns = classes != _FORBIDDEN, np.full(classes.shape, _FORBIDDEN)
         keys = classes + (self.gap + 1) * np.arange(self.batch)

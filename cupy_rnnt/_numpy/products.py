@@ -56,7 +56,7 @@ def _plain(joiner: Joiner[Floats], patch: Patch) -> Floats:
 
 
 def _of_logistic(joiner: Joiner[Floats], patch: Patch, form: Logistic) -> Floats:
-    """With a = exp(rate * e) and c = exp(-rate * p), the activation is offset + gain * c / (a + c)."""
+    """Compute the activation as offset + gain * c / (a + c), where a = exp(rate * e) and c = exp(-rate * p)."""
     largest = np.maximum(np.abs(patch.encoder).max(axis=0), np.abs(patch.predictor).max(axis=0))
     if (large := largest > LARGEST_FACTORED).any():  # There the exponentials could overflow though the sum is small.
         plain = _plain(joiner, patch.only(np.flatnonzero(large)))

@@ -14,14 +14,14 @@ from cupy_rnnt._numpy.rows import Floats, Indices
 
 
 class Block(NamedTuple):
-    """As an index: some cells of a group or of its lattice."""
+    """An index that selects some cells of a group, or of its lattice."""
 
     utterances: slice
     frames: slice
     positions: slice
 
     def within(self, group: slice) -> Block:
-        """From a group to its lattice."""
+        """Return the same cells, counted from the lattice's start and not the group's."""
         return self._replace(utterances=slice(group.start + self.utterances.start, group.start + self.utterances.stop))
 
 

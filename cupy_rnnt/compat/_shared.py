@@ -21,7 +21,7 @@ def parse_reduction(reduction: str | None) -> str:
 
 
 def parse_clamp(clamp: float | None) -> float | None:
-    """These libraries turn clipping off with any number that is not positive."""
+    """Return the native clamp. The other libraries turn clipping off with any number that is not positive."""
     return clamp if clamp is not None and 0 < number("clamp", clamp) < math.inf else None
 
 

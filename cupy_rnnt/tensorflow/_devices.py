@@ -68,7 +68,7 @@ class Host:
 
 
 class _Loan:
-    """It lives as long as CuPy's arrays on the tensor."""
+    """Keeps a tensor while CuPy's arrays use its memory, and then returns it to the spare ones."""
 
     def __init__(self, tensor: tf.Tensor, spare: list[tf.Tensor]) -> None:
         self.tensor, self.spare = tensor, spare

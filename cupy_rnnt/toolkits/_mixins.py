@@ -20,7 +20,7 @@ _SUBCLASSES: dict[tuple[type, type], type[nn.Module]] = {}
 
 
 class Mixin(nn.Module):
-    """Its methods override those of a toolkit's class, and reach them through ``super()``."""
+    """A base for classes that override a toolkit's methods, and reach the originals through ``super()``."""
 
     OVERRIDES: tuple[str, ...] = ()
 

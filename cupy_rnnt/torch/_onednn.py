@@ -22,7 +22,7 @@ _SMALLEST_LAYER = 1 << 15  # With fewer weights, a call costs more than it saves
 
 @functools.cache
 def is_faster() -> bool:
-    """It goes by the processor's name and not by a trial, so that every run gives the same bits."""
+    """Return whether oneDNN beats MKL here. The processor's name decides, so that every run gives the same bits."""
     if not (_private.onednn_linear and torch.backends.mkl.is_available()):  # type: ignore[no-untyped-call]
         return False
     about = Path("/proc/cpuinfo")
