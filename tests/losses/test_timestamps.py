@@ -8,7 +8,7 @@ import pytest
 
 import cupy_rnnt
 from cupy_rnnt._cuda.stages import Stages
-from cupy_rnnt._numpy import backend as numpy_backend
+from cupy_rnnt._numpy import sweep as numpy_sweep
 from support import screen
 from support.joint_reference import (
     TOPOLOGIES,
@@ -81,7 +81,7 @@ def test_the_screen_certifies_a_path_through_gaps(array_backend, topology):
 
 
 def test_the_walk_back_uses_the_last_rounds_sweep(array_backend):
-    owner = Stages if array_backend.is_cuda else numpy_backend
+    owner = Stages if array_backend.is_cuda else numpy_sweep
     joint = trained_joint((44,), (30,), classes=130, margin=16)
     with (
         rounds_of_scoring() as rounds,
