@@ -429,7 +429,7 @@ def cupy_arrays_cannot_capture_the_additive_joiner():
             pytest.raises(NotImplementedError, match=r"cuBLAS.*capture"),
         ):
             cupy_rnnt.additive_rnnt_loss(*arrays, blank=0, check=False)
-    assert "additive joiner with tensors, but not with CuPy arrays" in (ROOT / "docs" / "behaviour.md").read_text()
+    assert "The exception is the additive joiner on CuPy arrays" in (ROOT / "docs" / "behaviour.md").read_text()
 
 
 if __name__ == "__main__":
