@@ -140,6 +140,10 @@ def main() -> int:
                 _launches.clear()
                 faults = way.faults()
                 faults += [f"{kernel} was never launched" for kernel in sorted(way.kernels - set(_launches))]
+                if options.rehearse:  # A real GPU raises an error after a kernel's fault. The double only notes it.
+                    from support import cupy_double
+
+                    faults += map(str, cupy_double.take_failures())
                 ways[way.name] = {"faults": faults, "launches": collections.Counter(_launches)}
                 options.findings.write_text(json.dumps({"ways": ways}))
                 print(f"{way.name}: {'; '.join(faults) or f'{len(_launches)} launches, all right'}")

@@ -223,6 +223,15 @@ def a_lender_that_numbers_gpus_in_its_own_way():
         assert not double.launches
 
 
+def an_upload_from_where_a_lent_array_was():
+    with machine() as (cupy, double):
+        source, target = np.arange(8, dtype=np.uint8), cupy.empty(8, "uint8")
+        double.gpus.place(source.ctypes.data, source.nbytes, 0)  # The double never learns that a lender has freed it.
+        CupyDevice(0).upload(target, source)
+        source[:] = 0
+        assert target.get().tolist() == list(range(8))
+
+
 def too_little_memory():
     with machine() as (cupy, _):
         band = cupy.asarray(np.zeros((1, 50_000, 1, 2), np.float32))

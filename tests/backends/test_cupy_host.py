@@ -57,6 +57,7 @@ def run(request, tmp_path_factory):
         "bad_buffers_for_the_gradient",
         "a_lender_that_refuses_streams",
         "a_lender_that_numbers_gpus_in_its_own_way",
+        "an_upload_from_where_a_lent_array_was",
         "tensors_as_arrays",
         "replays_change_no_other_array",
         "values_out_of_range",

@@ -28,7 +28,7 @@ _RUNTIME = "cupy_backends.cuda.api.runtime"
 _DRIVER = "cupy_backends.cuda.api.driver"
 
 # Constants of CUDA and DLPack.
-_DEVICE_TO_HOST = 2
+_HOST_TO_DEVICE, _DEVICE_TO_HOST = 1, 2
 _NON_BLOCKING = 1
 _UNREGISTERED_MEMORY, _PINNED_MEMORY, _DEVICE_MEMORY = 0, 1, 2
 _NO_DEVICE = -2
@@ -172,7 +172,9 @@ class _Runtime:
         self._gpus.wait_for_stream(0)
 
     def memcpyAsync(self, destination, source, size, kind, stream):
-        if self._gpus.region_of(source) is None:  # Pageable bytes are taken at once.
+        memory = self.pointerGetMemoryType(source)
+        # Pageable bytes are taken at once. They may lie where a lender's tensor was, which still counts as a GPU's.
+        if memory == _UNREGISTERED_MEMORY or (kind == _HOST_TO_DEVICE and memory != _PINNED_MEMORY):
             source = ctypes.string_at(source, size)
         self._gpus.queue(stream, lambda: ctypes.memmove(destination, source, size))
         if kind == _DEVICE_TO_HOST and self.pointerGetMemoryType(destination) != _PINNED_MEMORY:
@@ -364,6 +366,14 @@ def install(capabilities=((9, 0), (8, 0))) -> Double:
     capture._libcuda = lambda: user_objects
     _installed.append(double)
     return double
+
+
+def take_failures() -> list[Exception]:
+    """Returns the kernels' faults since the last call."""
+    (double,) = _installed
+    double.finish()
+    failures, double.failures = double.failures, []
+    return failures
 
 
 def _watch_pool(cupy, double):
